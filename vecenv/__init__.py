@@ -1,0 +1,81 @@
+"""Fast, dependable vector environments for Stable-Baselines3: a drop-in for its `common.vec_env`."""
+
+import os as _os
+from typing import TYPE_CHECKING
+
+from vecenv._errors import WorkerDiedError, WorkerTimeoutError
+from vecenv._lazy import lazy_exports as _lazy_exports
+
+__version__ = "0.1.0"
+
+# In a checkout, wrappers/, serialize/ and rollout/ lie beside this folder. Installing moves them into it.
+if not _os.path.isdir(_os.path.join(__path__[0], "wrappers")):
+    __path__.append(_os.path.dirname(__path__[0]))
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import (
+        CloudpickleWrapper,
+        StackedObservations,
+        VecCheckNan,
+        VecEnv,
+        VecEnvWrapper,
+        VecExtractDictObs,
+        VecMonitor,
+        VecTransposeImage,
+        VecVideoRecorder,
+        is_vecenv_wrapped,
+        sync_envs_normalization,
+        unwrap_vec_normalize,
+        unwrap_vec_wrapper,
+    )
+
+    from vecenv._dummy_vec_env import DummyVecEnv
+    from vecenv._gymnasium_vector_env import GymnasiumVectorEnv
+    from vecenv._make_vec_env import make_vec_env
+    from vecenv._ray_vec_env import RayVecEnv
+    from vecenv._subproc_vec_env import SubprocVecEnv
+    from vecenv.wrappers import VecFrameStack, VecNormalize, normalize_reward_fn
+
+__all__ = [
+    "CloudpickleWrapper",
+    "DummyVecEnv",
+    "GymnasiumVectorEnv",
+    "RayVecEnv",
+    "StackedObservations",
+    "SubprocVecEnv",
+    "VecCheckNan",
+    "VecEnv",
+    "VecEnvWrapper",
+    "VecExtractDictObs",
+    "VecFrameStack",
+    "VecMonitor",
+    "VecNormalize",
+    "VecTransposeImage",
+    "VecVideoRecorder",
+    "WorkerDiedError",
+    "WorkerTimeoutError",
+    "is_vecenv_wrapped",
+    "make_vec_env",
+    "normalize_reward_fn",
+    "sync_envs_normalization",
+    "unwrap_vec_normalize",
+    "unwrap_vec_wrapper",
+]
+
+if not TYPE_CHECKING:
+    __getattr__ = _lazy_exports(
+        __name__,
+        {
+            **dict.fromkeys(__all__, "stable_baselines3.common.vec_env"),
+            **dict.fromkeys(["VecFrameStack", "VecNormalize", "normalize_reward_fn"], ".wrappers"),
+            "DummyVecEnv": "._dummy_vec_env",
+            "GymnasiumVectorEnv": "._gymnasium_vector_env",
+            "RayVecEnv": "._ray_vec_env",
+            "SubprocVecEnv": "._subproc_vec_env",
+            "make_vec_env": "._make_vec_env",
+        },
+    )
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

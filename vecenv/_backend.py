@@ -1,0 +1,269 @@
+"""SB3's `VecEnv` interface on top of the engine. Every backend is this class with a transport."""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from vecenv._engine import calls
+from vecenv._engine.placement import place
+from vecenv._engine.restarts import Restarts
+from vecenv._engine.scheduler import Scheduler
+from vecenv._engine.shard import Call, EnvFn
+from vecenv._engine.worker import InlineWorker, Transport
+from vecenv._errors import name_envs, warn
+
+#: Observations, rewards, dones and infos as from `step()`, and the environment that each row is from.
+RecvReturn = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], np.ndarray]
+_Self = TypeVar("_Self", bound="Backend")
+
+
+def check_env_fns(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+    """Return `env_fns` as a list, or say what is wrong with it."""
+    listed = list(env_fns) if isinstance(env_fns, Iterable) else []
+    if not listed:
+        raise ValueError("env_fns must be a list of at least one function, as in [lambda: gym.make(...)].")
+    for index, env_fn in enumerate(listed):
+        if not callable(env_fn):
+            raise TypeError(f"env_fns[{index}] is {env_fn!r}. Pass a function that creates it: lambda: gym.make(...).")
+    return listed
+
+
+class Backend(VecEnv):
+    """Steps environments, wherever they run."""
+
+    def _start(
+        self,
+        n_envs: int,
+        make_transport: Callable[[], Transport] | None,
+        inline: InlineWorker | None,
+        n_workers: int | str,
+        timeout: float | None,
+        on_failure: str,
+        max_restarts: int,
+        restart_interval: float | None,
+    ) -> None:
+        if n_workers != "auto" and not (isinstance(n_workers, Integral) and n_workers >= 1):
+            raise ValueError(f'n_workers must be "auto" or a positive integer, not {n_workers!r}.')
+        if on_failure not in ("raise", "restart"):
+            raise ValueError(f'on_failure must be "raise" or "restart", not {on_failure!r}.')
+        if not (isinstance(max_restarts, Integral) and max_restarts >= 0):
+            raise ValueError(f"max_restarts must be a whole number, not {max_restarts!r}.")
+        for name, seconds in (("timeout", timeout), ("restart_interval", restart_interval)):
+            if seconds is not None and not (isinstance(seconds, Real) and 0 < float(seconds) <= math.inf):
+                raise ValueError(f"{name} must be None or a positive number of seconds, not {seconds!r}.")
+
+        self.closed = False
+        self.waiting = False
+        self._warned: set[str] = set()
+        transport = make_transport() if make_transport else None
+        self._scheduler = scheduler = Scheduler(transport, n_envs, timeout)
+        # Environments in the caller alone are not closed by collection: `DummyVecEnv([lambda: env])` borrows them.
+        self._finalizer = weakref.finalize(self, scheduler.close) if transport else None
+        try:
+            place(scheduler, n_workers, inline)
+            [(space, action_space, metadata)] = scheduler.call([0], ("the reading of its spaces", calls.describe, ()))
+            scheduler.allocate(space)
+            if on_failure == "restart" or restart_interval is not None:
+                scheduler.restarts = Restarts(space, n_envs, on_failure == "restart", max_restarts, restart_interval)
+            self.num_envs = n_envs
+            VecEnv.__init__(self, n_envs, space, action_space)
+            self.metadata = metadata
+        except BaseException:
+            with suppress(Exception):
+                Backend.close(self)
+            raise
+
+    @property
+    def reset_infos(self) -> list[dict[str, Any]]:
+        """The info of each environment's latest reset."""
+        return self._scheduler.reset_infos
+
+    @reset_infos.setter
+    def reset_infos(self, infos: Iterable[dict[str, Any]]) -> None:
+        self._scheduler.reset_infos = list(infos)
+
+    @property
+    def restart_counts(self) -> list[int]:
+        """How often each environment was replaced after a failure."""
+        restarts = self._scheduler.restarts
+        return list(restarts.counts) if restarts else [0] * self.num_envs
+
+    def reset(self) -> VecEnvObs:
+        """Start new episodes, using up what `seed()` and `set_options()` set. Steps in flight are dropped."""
+        scheduler = self._open("reset")
+        if len(self._options) < self.num_envs:
+            raise ValueError(f"set_options() was given {len(self._options)} dicts for {self.num_envs} environments.")
+        self.waiting = False
+        scheduler.reset(self._seeds, self._options)
+        self._reset_seeds()
+        self._reset_options()
+        return scheduler.rows.read()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        """Start a step. Environment `i` gets `actions[i]` as it is, not cast."""
+        scheduler = self._scheduler
+        if self.closed or scheduler.expected or scheduler.out_of_step:
+            self._check_can_step("step", scheduler.everyone)
+        if type(actions) is not np.ndarray or actions.shape[:1] != (self.num_envs,):
+            actions = self._one_each(actions, scheduler.everyone)
+        scheduler.step_async(actions)
+        self.waiting = True
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Finish the step. Nothing writes to the returned arrays and dicts again."""
+        scheduler = self._scheduler
+        if not (self.waiting and scheduler.expected):
+            self._open("step_wait")
+            raise RuntimeError("step_wait() was called with no step pending. Call step_async() first, or use step().")
+        self.waiting = False
+        infos = scheduler.step_wait()
+        rows = scheduler.rows
+        return rows.read(), rows.rewards.astype(np.float32), rows.ends.astype(np.bool_), infos
+
+    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
+        """Start a step in some environments (default: all): `env_ids[k]` gets `actions[k]`."""
+        indices = self._indices(env_ids)
+        if len(set(indices)) < len(indices):
+            raise ValueError(f"send() was given an environment twice: env_ids={list(indices)}.")
+        self._check_can_step("send", indices)
+        # An action may wait for a busy worker, and the caller may reuse its array meanwhile.
+        actions = self._one_each(actions.copy() if isinstance(actions, np.ndarray) else actions, indices)
+        self._scheduler.send(actions, indices)
+
+    def recv(self, min_ready: int = 1, *, timeout: float | None = None) -> RecvReturn:
+        """Wait for `min_ready` of the steps sent, and return all that are ready, the earliest first.
+
+        :param timeout: return after this many seconds with what is there, which may be no rows.
+        :return: `(observations, rewards, dones, infos, env_ids)`
+        """
+        scheduler = self._open("recv")
+        if self.waiting:
+            raise RuntimeError("recv() was called during a blocking step. Call step_wait() to finish that.")
+        if not 0 <= min_ready <= len(scheduler.expected):
+            raise ValueError(
+                f"recv(min_ready={min_ready}) could never return: {len(scheduler.expected)} environments "
+                "have a step pending. Call send() first, or ask for fewer."
+            )
+        indices, infos = scheduler.recv(min_ready, timeout)
+        rows, env_ids = scheduler.rows, np.array(indices, np.intp)
+        rewards, dones = rows.rewards[env_ids].astype(np.float32), rows.ends[env_ids].astype(np.bool_)
+        return rows.read(env_ids), rewards, dones, infos, env_ids
+
+    def close(self) -> None:
+        """Close every environment and end every worker. Further calls do nothing."""
+        if not self.closed:
+            self.closed, self.waiting = True, False
+            (self._finalizer or self._scheduler.close)()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        """Return each environment's `render()`."""
+        if self.render_mode != "rgb_array":
+            warn(f"get_images() needs render_mode='rgb_array', but the environments have {self.render_mode!r}.")
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Whether every environment has the attribute, which is not fetched."""
+        return all(self._call(None, (f"has_attr({attr_name!r})", calls.has_attr, (attr_name,))))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """Return the attribute of each environment, from the outermost wrapper that has it."""
+        return self._call(indices, (f"get_attr({attr_name!r})", calls.get_attr, (attr_name,)))
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Set the attribute on each environment's outermost wrapper."""
+        call = (f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value))
+        if any(self._call(indices, call, replay_as=("set_attr", attr_name))):
+            self._warn_once(
+                f"set_attr({attr_name!r}, ...) set it on the outermost wrapper only, and the environment inside "
+                f'keeps using its own. To change that one, call env_method("set_wrapper_attr", {attr_name!r}, value).'
+            )
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each environment, and return the results."""
+        call = (f"{method_name}()", calls.env_method, (method_name, method_args, method_kwargs))
+        sets = method_name == "set_wrapper_attr" and method_args
+        return self._call(indices, call, replay_as=(method_name, method_args[0]) if sets else None)
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        """Whether each environment has a wrapper of that class."""
+        return self._call(indices, ("env_is_wrapped()", calls.is_wrapped, (wrapper_class,)))
+
+    def _wrap_env(self, index: int, wrapper: Callable[[gym.Env], gym.Env]) -> None:
+        """Put a wrapper around one environment where it runs, and around its replacements."""
+        self._call(index, ("its wrapping", calls.wrap, (wrapper,)), replay_as=wrapper)
+
+    def _worker_indices(self) -> list[int]:
+        """For each environment, the position of its shard."""
+        return [position for position, worker in enumerate(self._scheduler.workers) for _ in worker.indices]
+
+    def _call(self, indices: VecEnvIndices, call: Call, replay_as: Any = None) -> list[Any]:
+        scheduler = self._open(call[0].partition("(")[0])
+        targets = self._indices(indices)
+        values = scheduler.call(targets, call)
+        if replay_as and scheduler.restarts:
+            scheduler.restarts.note_call(targets, replay_as, call)
+        return values
+
+    def _open(self, method: str) -> Scheduler:
+        if self.closed:
+            raise RuntimeError(f"{method}() was called after this {type(self).__name__} was closed. Make a new one.")
+        return self._scheduler
+
+    def _check_can_step(self, method: str, indices: Sequence[int]) -> None:
+        scheduler = self._open(method)
+        scheduler.check_alive(scheduler.workers)
+        if scheduler.out_of_step:
+            raise RuntimeError(
+                "An earlier step or reset failed or was interrupted, and its results are lost. "
+                f"Call reset() before the next {method}()."
+            )
+        if busy := [index for index in indices if index in scheduler.expected]:
+            finish = "step_wait()" if self.waiting else "recv()"
+            raise RuntimeError(f"{method}() was called with a step pending in {name_envs(busy)}. Call {finish} first.")
+
+    def _indices(self, indices: Any) -> Sequence[int]:
+        everyone = self._scheduler.everyone
+        if indices is None:
+            return everyone
+        listed = indices.tolist() if isinstance(indices, np.ndarray) else indices
+        try:
+            return [everyone[operator.index(i)] for i in (listed if isinstance(listed, Iterable) else [listed])]
+        except IndexError:
+            raise IndexError(f"There are {self.num_envs} environments, so {indices} is out of range.") from None
+
+    def _one_each(self, actions: Any, indices: Sequence[int]) -> Any:
+        try:
+            count = len(actions)
+        except TypeError:
+            raise TypeError(f"Expected one action for each of {len(indices)} environments, not {actions!r}.") from None
+        if isinstance(actions, dict) and 0 not in actions:
+            raise TypeError("Expected a list with one action for each environment, not a dict of batches.")
+        if count < len(indices):
+            raise ValueError(
+                f"Got {count} actions for {len(indices)} environments: {name_envs(indices[count:])} would have none."
+            )
+        if count > len(indices):
+            self._warn_once(f"Got {count} actions for {len(indices)} environments. The extra actions are dropped.")
+        return [actions[position] for position in range(len(indices))]
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)

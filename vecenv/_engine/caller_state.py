@@ -1,0 +1,147 @@
+"""What a fresh process needs so that the caller's `env_fns` work there as they do in the caller.
+
+Workers never run the caller's script. That is why it needs no `__main__` guard, and why a worker does not
+import torch merely because the script does.
+"""
+
+import importlib
+import importlib.util
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from vecenv._engine.pickling import dump_command
+from vecenv._engine.shard import EnvFn
+
+# Only these are imported once and shared by forking. A user's own module is imported by each worker,
+# because it may create a random generator or a connection at import.
+_PRELOADABLE = {"ale_py", "cv2", "gymnasium", "mujoco", "pandas", "sb3_contrib", "scipy", "stable_baselines3", "torch"}
+
+
+class _RecordingPickler(cloudpickle.Pickler):
+    def __init__(self, stream: io.BytesIO, modules: set[str]) -> None:
+        super().__init__(stream, 5)
+        self._modules = modules
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._modules.add(_module_of(obj))
+        return super().reducer_override(obj)
+
+
+def _module_of(value: Any) -> str:
+    if issubclass(type(value), ModuleType):
+        return value.__name__
+    return (value.__module__ or "") if issubclass(type(value), type | FunctionType) else ""
+
+
+def pickle_env_fns(env_fns: Sequence[EnvFn], modules: set[str]) -> list[bytes]:
+    """Pickle each `env_fn` apart, and add the modules that they refer to to `modules`."""
+    pickles: dict[int, bytes] = {}
+    for index, env_fn in enumerate(env_fns):
+        if id(env_fn) not in pickles:
+            stream = io.BytesIO()
+            try:
+                _RecordingPickler(stream, modules).dump(env_fn)
+            except Exception as error:
+                raise TypeError(
+                    f"The env_fn of environment {index} cannot be pickled for its worker ({error}). Create that "
+                    'object inside the env_fn, or use SubprocVecEnv(..., start_method="fork").'
+                ) from error
+            pickles[id(env_fn)] = stream.getvalue()
+    return [pickles[id(env_fn)] for env_fn in env_fns]
+
+
+def _heavy_imports(modules: set[str]) -> list[str]:
+    """The preloadable modules that importing `modules` would bring in, judged from their globals."""
+    heavy, seen, queue = set(), set(), list(modules)
+    while queue:
+        name = queue.pop()
+        package = name.partition(".")[0]
+        if name in seen or package in sys.stdlib_module_names or package in ("", "__main__", "numpy", "vecenv"):
+            continue
+        seen.add(name)
+        if package in _PRELOADABLE:
+            heavy.add(name)
+        elif name in sys.modules:
+            queue += map(_module_of, list(vars(sys.modules[name]).values()))
+    return sorted(heavy)
+
+
+class CallerState:
+    """Import paths, the Gymnasium registry and the pickled `env_fns`, as they are in the caller now."""
+
+    def __init__(self, env_fns: Sequence[EnvFn]) -> None:
+        modules: set[str] = set()
+        self.env_fns = pickle_env_fns(env_fns, modules)
+        self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        self.argv = list(sys.argv)
+        self.authkey = bytes(multiprocessing.current_process().authkey)  # lets Manager proxies connect
+        self.files = {
+            name: file
+            for name, module in list(sys.modules.items())
+            if "." not in name and type(module) is ModuleType and isinstance(file := vars(module).get("__file__"), str)
+        }
+        self.specs = []
+        distinct = set(self.env_fns)
+        for env_id, spec in gym.registry.items():
+            with suppress(Exception):  # an entry that cannot be pickled is probably not the one in use
+                self.specs.append(dump_command(spec))
+            if any(env_id.encode() in data for data in distinct):
+                entry = spec.entry_point
+                modules.add(entry.partition(":")[0] if isinstance(entry, str) else _module_of(entry))
+        self.preload = _heavy_imports(modules)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "env_fns": []}  # each worker is sent only its own
+
+    def prepare(self) -> None:
+        """Set up imports, and load the heavy ones. Workers forked afterwards share them."""
+        sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
+        sys.argv[:] = self.argv
+        sys.meta_path.append(self)
+        multiprocessing.current_process().authkey = self.authkey
+        _defer_sb3_init()
+        for name in self.preload:
+            with suppress(Exception):  # the constructor will meet it again, and report it
+                importlib.import_module(name)
+
+    def register(self) -> None:
+        """Register the caller's environments. This may import the user's modules."""
+        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+        for data in self.specs:
+            with suppress(Exception):
+                spec = pickle.loads(data)
+                gym.registry[spec.id] = spec
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """As a last resort, import from where the caller did: its path may have changed since."""
+        file = self.files.get(name)
+        return importlib.util.spec_from_file_location(name, file) if file and os.path.exists(file) else None
+
+
+def _defer_sb3_init() -> None:
+    """Let SB3's Monitor be imported without torch, by running the package's `__init__` only when it is used."""
+    name = "stable_baselines3"
+    spec = None if name in sys.modules else importlib.util.find_spec(name)
+    if spec is None or spec.loader is None:
+        return
+    package, loader = importlib.util.module_from_spec(spec), spec.loader
+
+    def finish_import(attribute: str) -> Any:
+        del vars(package)["__getattr__"]
+        loader.exec_module(package)
+        return getattr(package, attribute)
+
+    vars(package)["__getattr__"] = finish_import
+    sys.modules[name] = package

@@ -1,0 +1,52 @@
+"""What `get_attr` and its kin run beside each environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from vecenv._engine.shard import Replacement
+
+
+def describe(env: gym.Env) -> tuple[gym.Space, gym.Space, dict[str, Any]]:
+    return env.observation_space, env.action_space, env.metadata
+
+
+def get_attr(env: gym.Env, name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def has_attr(env: gym.Env, name: str) -> bool:
+    try:
+        env.get_wrapper_attr(name)
+    except AttributeError:
+        return False
+    return True
+
+
+def set_attr(env: gym.Env, name: str, value: Any) -> bool:
+    """Set it on the outermost wrapper, as SB3 does. Return whether that only hides an inner attribute."""
+    hides = isinstance(env, gym.Wrapper) and not hasattr(type(env), name) and has_attr(env.env, name)
+    setattr(env, name, value)
+    return hides
+
+
+def env_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def call_or_get(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    value = env.get_wrapper_attr(name)
+    return value(*args, **kwargs) if callable(value) else value
+
+
+def is_wrapped(env: gym.Env, wrapper_class: type) -> bool:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, wrapper_class):
+            return True
+        env = env.env
+    return False
+
+
+def wrap(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> Replacement:
+    return Replacement(wrapper(env))

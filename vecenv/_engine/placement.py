@@ -1,0 +1,65 @@
+"""Which environments go to which worker."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from vecenv._engine.scheduler import Scheduler
+from vecenv._engine.worker import InlineWorker, Worker
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The cores that this process may use, given its affinity and any cgroup quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    folders = {cgroups, cgroups / "cpu"}
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            folders |= {root / part for root in (cgroups, cgroups / "cpu") for part in (group, *group.parents)}
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def split(n_envs: int, n_shards: int) -> list[range]:
+    """Cut `range(n_envs)` into runs whose lengths differ by at most one, the longer first."""
+    n_shards = min(n_shards, n_envs)
+    size, extra = divmod(n_envs, n_shards)
+    edges = [shard * size + min(shard, extra) for shard in range(n_shards + 1)]
+    return [range(start, stop) for start, stop in zip(edges, edges[1:])]  # noqa: RUF007
+
+
+def place(scheduler: Scheduler, n_workers: int | str, inline: InlineWorker | None) -> None:
+    """Start the workers and build every environment, calling each `env_fn` once.
+
+    Whether an environment may share a process shows only once it is built. So with "auto", one worker for
+    each core builds until it meets an unknown one, and all that are left over get a process each.
+    """
+    transport, n_envs = scheduler.transport, len(scheduler.everyone)
+    known_only = n_workers == "auto"
+    if transport is None:
+        n_shards = 1
+    else:
+        n_shards = max(transport.usable_cores(), 1 + bool(inline)) if known_only else int(n_workers) + bool(inline)
+
+    def build(ranges: Sequence[range], first: Worker | None) -> list[range]:
+        workers = [first] if first else []
+        scheduler.workers += workers
+        for indices in ranges[len(workers) :]:
+            assert transport
+            workers.append(transport.launch(indices))
+            scheduler.workers.append(workers[-1])
+        answers = scheduler.ask("build", {worker: (indices, known_only) for worker, indices in zip(workers, ranges)})
+        for worker, indices in zip(workers, ranges):
+            worker.indices = indices[: answers[worker][0]]
+        return [range(i, i + 1) for worker, indices in zip(workers, ranges) for i in indices[len(worker.indices) :]]
+
+    build(build(split(n_envs, n_shards), inline), None)
+    scheduler.workers.sort(key=lambda worker: worker.indices.start)
+    scheduler.owners = [worker for worker in scheduler.workers for _ in worker.indices]

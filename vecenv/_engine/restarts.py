@@ -1,0 +1,94 @@
+"""When an environment is replaced, and with what."""
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from vecenv._engine.rows import Rows
+from vecenv._engine.shard import Call
+from vecenv._errors import name_envs
+
+_log = logging.getLogger("vecenv")
+# An environment that lasts an episode, or this many steps, is flaky rather than broken.
+_STEPS_OF_GOOD_HEALTH = 50
+
+
+class Restarts:
+    """The books behind `on_failure="restart"` and `restart_interval`."""
+
+    def __init__(self, space: Space, n_envs: int, on_failure: bool, limit: int, interval: float | None) -> None:
+        self.on_failure = on_failure
+        self.counts = [0] * n_envs
+        self._limit = limit
+        self._interval = interval
+        self._seen = Rows(space, n_envs)
+        self._seeds: list[int | None] = [None] * n_envs
+        self._lives = [0] * n_envs
+        self._born = [time.monotonic()] * n_envs
+        self._replays: list[dict[Any, Call]] = [{} for _ in range(n_envs)]
+        #: For environments that failed lately: [failures in a row, good steps since].
+        self._streaks: dict[int, list[int]] = {}
+
+    def note_seeds(self, seeds: Sequence[int | None]) -> None:
+        """Base later restarts on the seeds of this `reset()`."""
+        for index, seed in enumerate(seeds):
+            if seed is not None:
+                self._seeds[index], self._lives[index] = abs(int(seed)), 0
+
+    def note_call(self, indices: Sequence[int], key: Any, call: Call) -> None:
+        """Repeat `call` on replacements, in the place of any earlier call with that key."""
+        for index in indices:
+            self._replays[index].pop(key, None)
+            self._replays[index][key] = call
+
+    def note_seen(self, rows: Rows, indices: Any) -> None:
+        """Keep the observations that the caller was given: a worker may die with its rows half written."""
+        for kept, array in zip(self._seen.parts.values(), rows.parts.values()):
+            kept[indices] = array[indices]
+
+    def note_steps(self, indices: Sequence[int], ends: np.ndarray) -> list[int]:
+        """Count good steps, and return the environments that are now due for renewal."""
+        for index in self._streaks.keys() & indices if self._streaks else ():
+            self._streaks[index][1] += 1
+            if ends[index] or self._streaks[index][1] >= _STEPS_OF_GOOD_HEALTH:
+                del self._streaks[index]
+        if self._interval is None:
+            return []
+        cutoff = time.monotonic() - self._interval
+        due = [index for index in indices if ends[index] and self._born[index] <= cutoff]
+        if due:
+            _log.info("Renewing %s after restart_interval=%s s.", name_envs(due), self._interval)
+        return due
+
+    def note_failure(self, indices: Sequence[int], error: BaseException) -> None:
+        """Log and count a restart, or raise if restarting has not helped."""
+        for index in indices:
+            streak = self._streaks.get(index, [0])[0] + 1
+            if streak > self._limit:
+                raise RuntimeError(
+                    f"Environment {index} failed {streak} times in a row, so restarting does not help. Fix the "
+                    f"cause, or raise max_restarts. The last failure: {type(error).__name__}: {error}"
+                ) from error
+            self._streaks[index] = [streak, 0]
+            self.counts[index] += 1
+        _log.warning("Restarting %s after %s: %s", name_envs(indices), type(error).__name__, error)
+
+    def abnormal_info(self, index: int) -> dict[str, Any]:
+        """The info of the step that reports a restart."""
+        return {"TimeLimit.truncated": True, "terminal_observation": self._seen.read(index), "abnormal": True}
+
+    def next_lives(self, indices: Sequence[int]) -> tuple[list[int | None], list[list[Call]]]:
+        """Return the seeds and calls for the replacements of `indices`."""
+        seeds: list[int | None] = []
+        for index in indices:
+            self._lives[index] += 1
+            self._born[index] = time.monotonic()
+            seed = self._seeds[index]
+            if seed is not None:
+                seed = int(np.random.SeedSequence([seed, index, self._lives[index]]).generate_state(1)[0] >> 1)
+            seeds.append(seed)
+        return seeds, [list(self._replays[index].values()) for index in indices]

@@ -1,0 +1,301 @@
+"""Who is busy, late or dead. One scheduler serves `step()` and `send`/`recv` on every transport."""
+
+import os
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from vecenv._engine.restarts import Restarts
+from vecenv._engine.rows import TRUNCATED, Rows
+from vecenv._engine.shard import Call
+from vecenv._engine.worker import InlineWorker, Transport, Worker
+from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs
+
+# A wait on one worker breaks off this often to look at all the others.
+_PATROL_SECONDS = 0.1
+# Starting an interpreter and importing is no environment's fault, so it has a bound of its own.
+_STARTUP_SECONDS = 120.0
+
+
+class Scheduler:
+    """Gives each worker one command at a time, and files the replies."""
+
+    rows: Rows
+
+    def __init__(self, transport: Transport | None, n_envs: int, timeout: float | None) -> None:
+        self.transport = transport
+        self.timeout = timeout
+        self.everyone = range(n_envs)
+        self.workers: list[Worker] = []
+        self.owners: list[Worker] = []
+        self.restarts: Restarts | None = None
+        self.reset_infos: list[Any] = [{} for _ in self.everyone]
+        #: Environments that have an action, and whose result the caller has not collected.
+        self.expected: Collection[int] = ()
+        #: True after a step whose results were lost.
+        self.out_of_step = False
+        self._pid = os.getpid()
+        self._results: dict[int, Any] = {}  # infos, in order of arrival
+        self._held: dict[int, Any] = {}  # infos that wait for their environment's replacement
+        self._queued: dict[Worker, dict[int, Any]] = {}  # actions that wait for a busy worker
+        self._answers: dict[Worker, Any] = {}  # replies to anything but a step
+        self._dead: dict[Worker, tuple[type[Exception], str]] = {}
+
+    def allocate(self, space: Space) -> None:
+        """Create the rows, and point every shard at them."""
+        n_envs = len(self.everyone)
+        self.rows = self.transport.allocate(space, n_envs) if self.transport else Rows(space, n_envs)
+        for worker in self.workers:
+            worker.attach(space, self.rows)
+
+    def step_async(self, actions: Any) -> None:
+        """Give every environment its action."""
+        if self._held or self._dead:
+            self.send(actions, self.everyone)
+            return
+        self.expected = self.everyone
+        try:
+            for worker in self.workers:
+                indices = worker.indices
+                worker.submit("step", indices, actions[indices.start : indices.stop])
+        except BaseException:
+            self._abandon()
+            raise
+
+    def step_wait(self) -> list[Any]:
+        """Wait for every environment, and return the infos. The rest is in `rows`."""
+        self._settle(self.workers)
+        results, self._results, self.expected = self._results, {}, ()
+        if self.restarts:
+            self.restarts.note_seen(self.rows, ...)
+        return [results[index] for index in self.everyone]
+
+    def send(self, actions: Any, indices: Sequence[int]) -> None:
+        """Give some environments their actions."""
+        self.check_alive([self.owners[index] for index in indices])
+        self.expected = {*self.expected, *indices}
+        for index, action in zip(indices, actions):
+            self._queued.setdefault(self.owners[index], {})[index] = action
+        try:
+            for worker in [worker for worker in self._queued if not worker.command]:
+                self._dispatch(worker)
+        except BaseException:
+            self._abandon()
+            raise
+
+    def recv(self, min_ready: int, seconds: float | None) -> tuple[list[int], list[Any]]:
+        """Return every result that is ready, once there are `min_ready` or `seconds` have passed."""
+        end = None if seconds is None else time.monotonic() + seconds
+        try:
+            while True:
+                self._patrol()
+                left = _PATROL_SECONDS if end is None else min(end - time.monotonic(), _PATROL_SECONDS)
+                if len(self._results) >= min_ready or left <= 0:
+                    break
+                busy = [worker for worker in self.workers if worker.command]
+                if self.transport and not isinstance(busy[0], InlineWorker):
+                    self.transport.wait(busy, left)
+        except BaseException:
+            self._abandon()
+            raise
+        results, self._results = self._results, {}
+        self.expected = {*self.expected}.difference(results)
+        if self.restarts:
+            self.restarts.note_seen(self.rows, list(results))
+        return list(results), list(results.values())
+
+    def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+        """Start new episodes everywhere, dropping any step in flight."""
+        self.check_alive(self.workers)
+        self._abandon()
+        if self.restarts:
+            self.restarts.note_seeds(seeds)
+        self.out_of_step = True
+        self.ask("reset", {w: (w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers})
+        self._held.clear()
+        self.out_of_step = False
+        if self.restarts:
+            self.restarts.note_seen(self.rows, ...)
+
+    def call(self, indices: Sequence[int], call: Call) -> list[Any]:
+        """Run `call` beside each of `indices`, and return its values in that order."""
+        owners = self.owners
+        if indices is self.everyone:
+            answers = self.ask("call", {worker: (worker.indices, call) for worker in self.workers})
+            return [value for worker in self.workers for value in answers[worker]]
+        groups: dict[Worker, list[int]] = {}
+        for index in indices:
+            groups.setdefault(owners[index], []).append(index)
+        answers = self.ask("call", {worker: (targets, call) for worker, targets in groups.items()})
+        return [answers[owners[index]].pop(0) for index in indices]
+
+    def ask(self, command: str, requests: dict[Worker, tuple[Any, ...]]) -> dict[Worker, list[Any]]:
+        """Run anything but a step on several workers at once. A worker that is replaced meanwhile is asked again."""
+        self.check_alive(requests)
+        self._settle(requests)
+        self._answers = answers = {}
+        try:
+            while waiting := [worker for worker in requests if worker not in answers]:
+                for worker in waiting:
+                    worker.submit(command, *requests[worker])
+                self._settle(waiting)
+        finally:
+            for worker in requests:
+                if worker.command == command:
+                    worker.command = None
+        for worker in requests:
+            if answers[worker][1]:
+                raise answers[worker][1][0].error
+        return {worker: answer[0] for worker, answer in answers.items()}
+
+    def close(self) -> None:
+        """Close every environment and end every worker."""
+        if os.getpid() != self._pid and self.transport:
+            return  # a forked copy does not own the workers
+        first = self.workers[0] if self.workers else None
+        try:
+            failures = first.shard.close() if isinstance(first, InlineWorker) else []
+        finally:
+            if self.transport:
+                self.transport.close()
+                # The shared memory is unmapped with its last array, even if a traceback keeps this object alive.
+                vars(self).pop("rows", None)
+                for worker in self.workers:
+                    worker.rows = None
+                    if isinstance(worker, InlineWorker):
+                        vars(worker.shard).pop("rows", None)
+        if failures:
+            raise failures[0].error
+
+    def _settle(self, workers: Collection[Worker]) -> None:
+        """Wait until `workers` are idle."""
+        try:
+            for worker in workers:
+                while worker.command:
+                    if worker.ready(_PATROL_SECONDS):
+                        self._take(worker)
+                    else:
+                        self._patrol()
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _patrol(self) -> None:
+        """File the replies that are there, and deal with workers that are late."""
+        for worker in self.workers:
+            if not worker.command:
+                continue
+            if worker.ready(0):
+                self._take(worker)
+            elif self.timeout is not None:
+                limit = self.timeout * (len(worker.targets) if worker.command in ("build", "revive") else 1)
+                if time.monotonic() - worker.since > limit + _STARTUP_SECONDS * worker.starting:
+                    self._lose(worker, None)
+
+    def _take(self, worker: Worker) -> None:
+        command, targets = worker.command, worker.targets
+        try:
+            values, reset_infos, failures = worker.take()
+        except WorkerDiedError as death:
+            self._lose(worker, death)
+            return
+        worker.command = None
+        for index, info in reset_infos.items():
+            self.reset_infos[index] = info
+        restarts = self.restarts
+        if command == "step":
+            self._results.update(zip(targets, values))
+            if not (failures or restarts or self._queued):
+                return
+        elif command == "revive":
+            self._release(reset_infos)
+        elif not failures or command == "call":
+            self._answers[worker] = values, failures
+            return
+
+        if failures and not (restarts and restarts.on_failure):
+            raise failures[0].error
+        if restarts:
+            replace = list({failure.index: None for failure in failures})
+            for index, error in {failure.index: failure.error for failure in failures}.items():
+                restarts.note_failure([index], error)
+                self._cut_short(index, restarts)
+            if command == "step":
+                due = restarts.note_steps([index for index in targets if index not in replace], self.rows.ends)
+                self._held.update({index: self._results.pop(index) for index in due})
+                if due and len(worker.indices) == 1 and not isinstance(worker, InlineWorker):
+                    worker.relaunch()  # only a new process frees what native code has leaked
+                replace += due
+            if replace:
+                worker.submit("revive", replace, *restarts.next_lives(replace))
+                return
+        self._dispatch(worker)
+
+    def _lose(self, worker: Worker, death: WorkerDiedError | None) -> None:
+        """Deal with a worker that died, or else one that is late."""
+        moment = {"build": "the constructor", "revive": "a restart", "call": "a call"}.get(
+            worker.command or "", f"{worker.command}()"
+        )
+        restarting = self.restarts is not None and self.restarts.on_failure
+        advice = "" if restarting or moment == "the constructor" else ' Pass on_failure="restart" to replace it and go on.'
+        who = f"The process running {name_envs(worker.indices)}"
+        stack = worker.abort()
+        worker.command = None
+        error: Exception
+        if death:
+            how, _, hint = str(death).partition("; ")
+            error = WorkerDiedError(f"{who} {how} during {moment}{hint and ', ' + hint}.{advice}")
+        else:
+            error = WorkerTimeoutError(
+                f"{who} did not finish {moment} within timeout={self.timeout} s, and was stopped. Raise the "
+                f"timeout if it is only slow.{advice}\n{stack or 'It did not say where it was stuck.'}"
+            )
+        self._dead[worker] = type(error), str(error)  # not the error itself, whose traceback holds the caller
+        if not (restarting and self.restarts):
+            raise error
+        self.restarts.note_failure(worker.indices, error)
+        self._queued.pop(worker, None)
+        for index in worker.indices:
+            self._cut_short(index, self.restarts)
+        worker.relaunch()
+        del self._dead[worker]
+        worker.submit("revive", worker.indices, *self.restarts.next_lives(worker.indices))
+
+    def _cut_short(self, index: int, restarts: Restarts) -> None:
+        """Have the environment's next result be the truncated end of its episode."""
+        self._results.pop(index, None)
+        if index not in self._held:
+            self._held[index] = restarts.abnormal_info(index)
+            self.rows.rewards[index], self.rows.ends[index] = 0.0, TRUNCATED
+
+    def _release(self, indices: Collection[int]) -> None:
+        for index in indices:
+            if index in self._held and index in self.expected:
+                self._results[index] = self._held.pop(index)
+                self._queued.get(self.owners[index], {}).pop(index, None)
+
+    def _dispatch(self, worker: Worker) -> None:
+        """Send an idle worker the actions that were waiting for it."""
+        if self._held:
+            # An environment replaced between steps reports that, in place of taking the action.
+            self._release(list(self._queued.get(worker, ())))
+        if actions := self._queued.pop(worker, None):
+            worker.submit("step", list(actions), list(actions.values()))
+
+    def check_alive(self, workers: Collection[Worker]) -> None:
+        """Raise if one of `workers` was lost earlier."""
+        for worker, (kind, message) in self._dead.items():
+            if worker in workers:
+                raise kind(f"This vector environment lost a worker earlier; close it and make a new one. {message}")
+
+    def _abandon(self) -> None:
+        """Forget the steps in flight after an error or interrupt. Their late replies are discarded."""
+        self.out_of_step |= bool(self.expected) and len(self.everyone) > 1
+        self.expected = ()
+        self._results.clear()
+        self._queued.clear()
+        for worker in self.workers:
+            if worker.command != "revive" or isinstance(worker, InlineWorker):
+                worker.command = None

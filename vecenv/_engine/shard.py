@@ -1,0 +1,247 @@
+"""A shard steps a list of environments, resets the finished ones and writes their rows.
+
+It is the only code that touches an environment, on every backend.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from vecenv._engine.failures import ContractError, Failure
+from vecenv._engine.rows import TERMINATED, TRUNCATED, Rows
+from vecenv._engine.snapshots import snapshot, snapshot_info
+
+EnvFn = Callable[[], gym.Env]
+#: `function(env, *args)`, named for error messages.
+Call = tuple[str, Callable[..., Any], tuple[Any, ...]]
+#: One value for each environment asked, the infos of resets by index, and what was raised.
+Reply = tuple[list[Any], dict[int, Any], list[Failure]]
+
+#: True while an `env_fn` runs to replace an earlier environment.
+REBUILDING = ContextVar("rebuilding", default=False)
+
+_KNOWN_ENVS = ("gymnasium.envs.", "ale_py.")
+_KNOWN_WRAPPERS = ("gymnasium.wrappers.", "stable_baselines3.common.", "vecenv.")
+_PORTING = (
+    "Port it to Gymnasium's API, in which reset() returns (observation, info) and step() returns (observation, "
+    "reward, terminated, truncated, info), or wrap it in shimmy.GymV21CompatibilityV0(env=env)."
+)
+
+
+def is_packable(env: gym.Env) -> bool:
+    """Whether `env` is known to keep no process-wide state and to wait on nothing."""
+    if env.render_mode == "human":
+        return False
+    while isinstance(env, gym.Wrapper):
+        if not type(env).__module__.startswith(_KNOWN_WRAPPERS):
+            return False
+        env = env.env
+    return type(env).__module__.startswith(_KNOWN_ENVS)
+
+
+def as_gymnasium(env: Any) -> gym.Env:
+    """Return `env`, through shimmy if it is a legacy `gym.Env`."""
+    if isinstance(env, gym.Env):
+        return env
+    from stable_baselines3.common.vec_env.patch_gym import _patch_env
+
+    return _patch_env(env)
+
+
+def seed_global_generators(seed: int | None) -> None:
+    """Seed `random`, `numpy.random` and torch, unlike the streams that `seed` gives the learner."""
+    words = np.random.SeedSequence(seed, spawn_key=(0x76656365,)).generate_state(4)
+    np.random.seed(words)
+    random.seed(words.tobytes())
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(int(words[0]))
+
+
+class Shard:
+    """Environments `start`, `start + 1`, ... Every command takes their indices and returns a `Reply`.
+
+    :param remote: whether the shard has a process of its own. If so it may seed the global generators,
+        and need not copy what is about to be pickled.
+    """
+
+    rows: Rows
+
+    def __init__(self, start: int, env_fns: Mapping[int, EnvFn], remote: bool) -> None:
+        self.start = start
+        self.env_fns = env_fns
+        self.remote = remote
+        self.envs: list[Any] = []
+
+    def build(self, indices: Sequence[int], known_only: bool) -> Reply:
+        """Build what is not built yet. With `known_only`, stop after an environment that may not be packed."""
+        instances = {id(env.unwrapped) for env in self.envs}
+        for index in indices[len(self.envs) :]:
+            if known_only and self.envs and not is_packable(self.envs[-1]):
+                break
+            try:
+                env = as_gymnasium(self.env_fns[index]())
+                if id(env.unwrapped) in instances:
+                    if known_only and self.remote:
+                        break  # a process of its own will give it a copy of its own
+                    raise ContractError(
+                        "is the same instance as an earlier one. Each env_fn must create a new environment: "
+                        "write `lambda: gym.make(...)`, not `lambda: env`."
+                    )
+            except Exception as error:
+                return [], {}, [Failure(index, "its constructor", error)]
+            instances.add(id(env.unwrapped))
+            self.envs.append(env)
+        return [len(self.envs)], {}, []
+
+    def step(self, indices: Iterable[int], actions: Iterable[Any]) -> Reply:
+        """Step, and return the infos. One environment's failure does not stop the others."""
+        # The hot path. Locals, memoryviews and the inlined write save about 0.5 µs for each environment.
+        envs, start, remote, rows = self.envs, self.start, self.remote, self.rows
+        array, shape, rewards, ends = rows.array, rows.shape, rows.rewards.data, rows.ends.data
+        ndarray = np.ndarray
+        infos: list[Any] = []
+        reset_infos: dict[int, Any] = {}
+        failures = []
+        for index, action in zip(indices, actions):
+            moment = "step()"
+            try:
+                result = envs[index - start].step(action)
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    raise _wrong_count("step()", result, 5) from None
+                try:
+                    rewards[index] = reward
+                except TypeError:
+                    rewards[index] = _one_number(reward)  # type: ignore[call-overload]
+                if type(observation) is ndarray and observation.shape == shape:
+                    array[index] = observation
+                else:
+                    rows.write(index, observation)
+                if terminated or truncated:
+                    ends[index] = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+                    # The environment may reuse this dict and array in reset(), so copy them first.
+                    info = snapshot_info(info)
+                    info["TimeLimit.truncated"] = truncated and not terminated
+                    info["terminal_observation"] = snapshot(observation)
+                    moment = "reset()"
+                    reset_infos[index] = self._reset_one(index)
+                else:
+                    ends[index] = 0
+                    info = info.copy() if type(info) is dict and (remote or not info) else snapshot_info(info)
+                    info["TimeLimit.truncated"] = truncated
+            except Exception as error:
+                info = None
+                failures.append(Failure(index, moment, _explain_old_api(error)))
+            infos.append(info)
+        return infos, reset_infos, failures
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> Reply:
+        """Start new episodes."""
+        if self.remote and seeds[0] is not None:
+            seed_global_generators(abs(int(seeds[0])))
+        reset_infos, failures = {}, []
+        for index, seed, option in zip(indices, seeds, options):
+            try:
+                reset_infos[index] = self._reset_one(index, seed=seed, **({"options": option} if option else {}))
+            except Exception as error:
+                failures.append(Failure(index, "reset()", error))
+        return [], reset_infos, failures
+
+    def revive(self, indices: Sequence[int], seeds: Sequence[int | None], replays: Sequence[list[Call]]) -> Reply:
+        """Replace environments with new ones, repeat the calls that configured the old, and reset."""
+        if not self.envs:
+            self.envs.extend([None] * len(indices))
+            if self.remote:
+                seed_global_generators(seeds[0])
+        reset_infos, failures = {}, []
+        for index, seed, calls in zip(indices, seeds, replays):
+            slot = index - self.start
+            with suppress(Exception):  # it has failed already, or is not there
+                self.envs[slot].close()
+            self.envs[slot] = None
+            token = REBUILDING.set(True)
+            try:
+                self.envs[slot] = as_gymnasium(self.env_fns[index]())
+                for call in calls:
+                    self._call_one(index, call)
+                reset_infos[index] = self._reset_one(index, seed=seed)
+            except Exception as error:
+                failures.append(Failure(index, "its restart", error))
+            finally:
+                REBUILDING.reset(token)
+        return [], reset_infos, failures
+
+    def call(self, indices: Sequence[int], call: Call) -> Reply:
+        """Run `call` on each environment, up to the first that raises."""
+        values = []
+        for index in indices:
+            try:
+                values.append(self._call_one(index, call))
+            except Exception as error:
+                return [], {}, [Failure(index, call[0], error)]
+        return values, {}, []
+
+    def close(self) -> list[Failure]:
+        """Close every environment, even after one has raised."""
+        failures = []
+        for index, env in enumerate(self.envs, self.start):
+            try:
+                if env is not None:
+                    env.close()
+            except Exception as error:
+                failures.append(Failure(index, "close()", error))
+        return failures
+
+    def _call_one(self, index: int, call: Call) -> Any:
+        _, function, args = call
+        value = function(self.envs[index - self.start], *args)
+        if isinstance(value, Replacement):
+            self.envs[index - self.start] = value.env
+            return None
+        return value
+
+    def _reset_one(self, index: int, **kwargs: Any) -> Any:
+        result = self.envs[index - self.start].reset(**kwargs)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise _wrong_count("reset()", result, 2)
+        observation, info = result
+        self.rows.write(index, observation)
+        try:
+            return snapshot(info)
+        except Exception:  # SB3 never copies a reset's info, so anything may be in it
+            return info
+
+
+class Replacement:
+    """Returned by a call to put `env`, usually a wrapper, in the place of the environment that it was given."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env = env
+
+
+def _wrong_count(method: str, result: Any, expected: int) -> ContractError:
+    got = f"{len(result)} values" if isinstance(result, tuple) else f"one {type(result).__name__}"
+    return ContractError(f"returned {got} from {method}, where {expected} values are expected. {_PORTING}")
+
+
+def _explain_old_api(error: Exception) -> Exception:
+    """A wrapper such as Monitor meets old Gym's four values before the shard does."""
+    if type(error) is ValueError and "(expected 5, got 4)" in str(error):
+        explained = ContractError(f"returned 4 values from step(), where 5 values are expected. {_PORTING}")
+        explained.__cause__ = error
+        return explained
+    return error
+
+
+def _one_number(reward: Any) -> float:
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ContractError(f"returned the reward {reward!r:.100}. Return one number.")
+    return float(array.item())

@@ -1,0 +1,92 @@
+"""How `make_vec_env` builds one environment. This is what a worker unpickles, so it imports no torch."""
+
+import copy
+import dataclasses
+import inspect
+import json
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from vecenv._engine.shard import REBUILDING, as_gymnasium
+
+Wrapper = Callable[..., gym.Env]
+
+
+@dataclasses.dataclass
+class Recipe:
+    """The `env_fn` of the environment numbered `rank`."""
+
+    env_id: str | Callable[..., gym.Env]
+    env_kwargs: dict[str, Any]
+    rank: int
+    seed: int | None
+    in_evaluation: bool
+    monitor: Wrapper
+    monitor_dir: str | None
+    monitor_kwargs: dict[str, Any]
+    wrappers: Sequence[tuple[Wrapper, dict[str, Any]]]
+
+    def __call__(self) -> gym.Env:
+        env = self._make()
+        if self.seed is not None:
+            env.action_space.seed(self.seed + self.rank)
+        env = self._monitored(env)
+        for wrapper, kwargs in self.wrappers:
+            env = wrapper(env, **copy_config(kwargs))
+        return env
+
+    def _make(self) -> gym.Env:
+        if isinstance(self.env_id, str):
+            try:
+                return gym.make(self.env_id, **{"render_mode": "rgb_array", **copy_config(self.env_kwargs)})
+            except TypeError as error:
+                if "render_mode" in self.env_kwargs or "render_mode" not in str(error).partition(" was raised")[0]:
+                    raise  # a second try would run the constructor twice
+                return gym.make(self.env_id, **copy_config(self.env_kwargs))
+        kwargs = copy_config(self.env_kwargs)
+        with suppress(ValueError, TypeError):  # some callables have no signature
+            if "in_evaluation" in inspect.signature(self.env_id).parameters:
+                kwargs.setdefault("in_evaluation", self.in_evaluation)
+        return as_gymnasium(self.env_id(**kwargs))
+
+    def _monitored(self, env: gym.Env) -> gym.Env:
+        if self.monitor_dir is None:
+            return self.monitor(env, filename=None, **self.monitor_kwargs)
+        os.makedirs(self.monitor_dir, exist_ok=True)
+        path = os.path.join(self.monitor_dir, str(self.rank))
+        if REBUILDING.get():
+            # A replacement goes on with its predecessor's log, and its clock.
+            with suppress(OSError, ValueError), open(f"{path}.monitor.csv") as log:
+                start = json.loads(log.readline()[1:])["t_start"]
+                env = self.monitor(env, filename=path, **{**self.monitor_kwargs, "override_existing": False})
+                env.t_start = start  # type: ignore[attr-defined]
+                return env
+        return self.monitor(env, filename=path, **self.monitor_kwargs)
+
+
+def copy_config(value: Any) -> Any:
+    """Copy configuration data at every depth. Live objects in it, such as an opponent's model, stay shared."""
+    if isinstance(value, np.ndarray):
+        return value.copy() if type(value) is np.ndarray and value.flags.writeable else value
+    if type(value) is tuple:
+        return tuple(map(copy_config, value))
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key in list(value):
+            value[key] = copy_config(value[key])
+    elif isinstance(value, list):
+        value = copy.copy(value)
+        value[:] = map(copy_config, value)
+    elif isinstance(value, set):
+        value = copy.copy(value)
+    elif isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        value = copy.copy(value)
+        attributes = getattr(value, "__dict__", {})
+        attributes.update(copy_config(attributes))
+    return value
