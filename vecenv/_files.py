@@ -1,0 +1,86 @@
+"""Reading files with errors that name them, and writing files that are never half there."""
+
+import errno
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+class BadFileError(ValueError):
+    """A file is there, but cannot be used. The message names it, and the cause."""
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Turn `ValueError("it is cut short")` into an error that names `path`."""
+    try:
+        yield
+    except BadFileError:
+        raise
+    except ValueError as error:
+        raise BadFileError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
+
+
+def check_start(start: bytes) -> None:
+    """Recognise, from its first bytes, a file that never had its content."""
+    if not start:
+        raise ValueError("it is empty. Save or copy it again")
+    if start.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Return the content of a file of at most `limit` bytes."""
+    with naming(path), open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > limit:
+            raise ValueError(f"it is larger than the limit of {limit / 2**20:g} MiB")
+        data = file.read(limit)
+        check_start(data[:100])
+    return data
+
+
+def write_durably(path: Path, content: bytes | Callable[[BinaryIO], object]) -> None:
+    """Create `path` from bytes or by a function that writes, and get it onto the disk."""
+    with open(path, "wb") as file:
+        file.write(content) if isinstance(content, bytes) else content(file)
+        file.flush()
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounted drives cannot
+                raise
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename over `target` in one step, and get the new name onto the disk."""
+    for attempts_left in range(20 if os.name == "nt" else 0, -1, -1):
+        try:
+            os.replace(source, target)
+            break
+        except PermissionError:  # Windows refuses while a reader has the file open
+            if not attempts_left:
+                raise
+            time.sleep(0.1)
+    with suppress(OSError):  # folders cannot be opened everywhere
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def replace_file(path: Path, content: bytes | Callable[[BinaryIO], object]) -> None:
+    """Give `path` new content, or leave it as it was."""
+    path = Path(os.path.realpath(path))
+    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.staged")
+    try:
+        write_durably(staged, content)
+        move(staged, path)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(error.errno, error.strerror, str(path)) from None
+    finally:
+        staged.unlink(missing_ok=True)
