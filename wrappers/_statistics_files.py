@@ -12,7 +12,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from vecenv._files import BadFileError, naming, read_bytes, replace_file
 from vecenv.wrappers._inert_pickle import MAX_BYTES, Builder, Node, parse
 
-NOT_SAVED = ("venv", "class_attributes", "returns", "_view")
+NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "on_nonfinite")
 #: The settings of a normalizer, and what files that store none were trained with.
 DEFAULTS = {
     "training": True,

@@ -1,0 +1,123 @@
+"""What a checkpoint holds, and its format; see docs/checkpoints.md."""
+
+import copy
+import dataclasses
+import pickle
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gymnasium
+import numpy as np
+import stable_baselines3
+import torch
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+import vecenv
+from vecenv._files import BadFileError, naming
+from vecenv.serialize._archive import Archive, marked
+from vecenv.serialize._folder import MANIFEST, MODEL, REPLAY_BUFFER, STATISTICS, open_folder, write_folder
+from vecenv.serialize._pipeline import Pipeline, Record, normalizer_record, wrap
+from vecenv.serialize._spaces import SpacesOnly, shape_of, space_from_json, space_to_json
+from vecenv.wrappers._statistics_files import DEFAULTS, read_normalizer, stock_normalizer
+
+_KEYS = {
+    "frame_stack": {"n_stack", "n_offset", "channels_order"},
+    "normalize": {"file", "on_nonfinite"},
+    "transpose_image": set(),
+    "extract_key": {"key"},
+    "passive": {"name"},
+    "custom": {"name", "observation_space"},
+}
+_MAX_HISTORY = 10_000
+
+
+@dataclasses.dataclass
+class Agent:
+    """A saved model and its layers, from a checkpoint or from another library's files."""
+
+    algorithm: str
+    archive: Archive
+    pipeline: Pipeline
+    #: The kind of files that it was read from.
+    layout: str = "vecenv checkpoint"
+    #: What the user must know to play it right.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    replay_buffer: Any = None
+
+
+def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryIO], Any] | None = None) -> None:
+    """Save `agent` in `folder`, all of it or nothing."""
+    pipeline = agent.pipeline
+    files: dict[str, Any] = {MODEL: marked(agent.archive.content)}
+    layers = []
+    # Plain copies of the spaces, so that the statistics file names no class of the user's.
+    described = {"observation_space": space_to_json(pipeline.observation_space), "action_space": space_to_json(pipeline.action_space)}
+    venv: Any = SpacesOnly(*map(space_from_json, described.values()))
+    for record in pipeline.records:
+        entry = record.entry
+        if record.type == "custom":
+            venv = SpacesOnly(space_from_json(entry["observation_space"]), venv.action_space)
+        elif record.type != "passive":
+            venv = wrap(venv, [record])
+        if record.type == "normalize":
+            name = STATISTICS if len(files) == 1 else f"vec_normalize_{len(files)}.pkl"
+            state = venv.__getstate__()
+            state.update({key: _stock_statistics(state[key]) for key in ("obs_rms", "ret_rms") if key in state})
+            files[name] = pickle.dumps(stock_normalizer(state), 4)
+            read_normalizer(folder / name, files[name])  # never replace a good checkpoint by one that will not load
+            entry = {"type": "normalize", "file": name, **{key: np.asarray(state[key]).tolist() for key in DEFAULTS}}
+            entry["on_nonfinite"] = venv.on_nonfinite
+            entry = {key: str(value) if value == np.inf else value for key, value in entry.items()}
+        layers.append(entry)
+    if write_buffer:
+        files[REPLAY_BUFFER] = write_buffer
+    libraries = (vecenv, stable_baselines3, gymnasium, np, torch)
+    versions = {"python": platform.python_version(), **{module.__name__: str(module.__version__) for module in libraries}}
+    manifest = {"algorithm": agent.algorithm, **described, "layers": layers, "notes": agent.notes, "versions": versions}
+    write_folder(folder, manifest, files)
+
+
+def _stock_statistics(statistics: Any) -> Any:
+    if isinstance(statistics, dict):
+        return {key: _stock_statistics(part) for key, part in statistics.items()}
+    stock = RunningMeanStd()
+    stock.mean, stock.var, stock.count = copy.copy(statistics.mean), copy.copy(statistics.var), statistics.count
+    return stock
+
+
+def read_checkpoint(folder: Path, with_buffer: bool = False) -> Agent:
+    """Read and verify the checkpoint in `folder`. Only a replay buffer is unpickled in the usual way."""
+    with open_folder(folder, with_buffer) as (manifest, files), naming(folder / MANIFEST):
+        archive = Archive(folder / MODEL, files[MODEL].read())
+        try:
+            records = [_read_record(folder, entry, files) for entry in manifest["layers"]]
+            spaces = (space_from_json(manifest[key]) for key in ("observation_space", "action_space"))
+            pipeline = Pipeline(next(spaces), next(spaces), records)
+            agent = Agent(str(manifest["algorithm"]), archive, pipeline, notes=list(map(str, manifest.get("notes", []))))
+            gives = pipeline.after_custom().stand_in()[-1].observation_space
+        except BadFileError:
+            raise
+        except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"its description of the layers and spaces is damaged ({error!r})") from error
+        if unused := files.keys() - {MODEL, REPLAY_BUFFER} - {entry.get("file") for entry in manifest["layers"]}:
+            raise ValueError(f"it lists {min(unused)}, but no layer that uses it")
+        if shape_of(gives) != (takes := shape_of(archive.space("observation_space"))):
+            raise ValueError(f"its layers give observations of shape {shape_of(gives)}, but {MODEL} takes {takes}")
+        if REPLAY_BUFFER in files:
+            agent.replay_buffer = pickle.load(files[REPLAY_BUFFER])
+    return agent
+
+
+def _read_record(folder: Path, entry: dict[str, Any], files: dict[str, BinaryIO]) -> Record:
+    if entry["type"] not in _KEYS:
+        raise ValueError(f"it has a layer of the unknown type {entry['type']!r}. Upgrade vecenv")
+    entry = {"type": entry["type"], **{key: entry[key] for key in _KEYS[entry["type"]]}}
+    if entry["type"] == "frame_stack" and int(entry["n_stack"]) * int(entry["n_offset"]) > _MAX_HISTORY:
+        raise ValueError(f"its frame stack spans more than the limit of {_MAX_HISTORY:,} steps")
+    if entry["type"] != "normalize":
+        return Record(entry)
+    path = folder / entry["file"]
+    state = read_normalizer(path, files[entry["file"]].read())[1]
+    return normalizer_record({**state, "on_nonfinite": entry["on_nonfinite"]}, path)

@@ -1,0 +1,162 @@
+"""A checkpoint folder, in which the manifest decides which files count.
+
+A save writes its files under staging names, replaces the manifest, and only then moves them into place.
+A reader takes whichever copy matches the manifest's checksum. So at every instant there is one whole
+checkpoint, the old or the new.
+"""
+
+import hashlib
+import json
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from vecenv._files import BadFileError, check_start, move, naming, read_bytes, replace_file, write_durably
+
+MANIFEST, MODEL, STATISTICS, REPLAY_BUFFER = "manifest.json", "model.pkl", "vec_normalize.pkl", "replay_buffer.pkl"
+FORMAT, VERSION = "vecenv-checkpoint", 1
+_MAX_MANIFEST_BYTES = 16 * 2**20
+_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer\.pkl"
+_STAGED = re.compile(rf"\.({_OURS}|manifest\.json)\.[0-9a-f]+\.staged")
+
+
+def _checksum(file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(2**20):
+        digest.update(block)
+    file.seek(0)
+    return digest.hexdigest()
+
+
+def _staged(folder: Path, name: str, tag: str) -> Path:
+    return folder / f".{name}.{tag[:16]}.staged"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest, with its format and list of files checked."""
+    path = folder / MANIFEST
+    data = read_bytes(path, _MAX_MANIFEST_BYTES)
+    with naming(path):
+        try:
+            manifest = json.loads(data)  # from bytes, it detects UTF-16 and skips a byte order mark
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        except ValueError as error:
+            raise ValueError(f"it is cut short, or is not valid JSON ({error})") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ForeignManifestError(f"{path} cannot be read: it is not the manifest of a vecenv checkpoint.")
+        version = manifest.get("format_version")
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format_version")
+        if version > VERSION:
+            raise ValueError(f"it has the newer format version {version}, and this vecenv reads up to {VERSION}. Upgrade vecenv")
+        files = manifest.get("files")
+        if not isinstance(files, dict) or MODEL not in files:
+            raise ValueError(f"its list of files lacks {MODEL}")
+        for name, entry in files.items():
+            if not (re.fullmatch(_OURS, name) and isinstance(entry, dict) and type(entry.get("size")) is int):
+                raise ValueError(f"its entry for the file {name!r} is damaged")
+            if not re.fullmatch("[0-9a-f]{64}", str(entry.get("sha256"))):
+                raise ValueError(f"its checksum of {name} is damaged")
+    return manifest
+
+
+class ForeignManifestError(BadFileError):
+    """Some other program's manifest.json."""
+
+
+def write_folder(folder: Path, manifest: dict[str, Any], files: Mapping[str, bytes | Callable[[BinaryIO], Any]]) -> None:
+    """Replace the checkpoint in `folder`. Other files there are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        previous = list(read_manifest(folder)["files"])
+    except ForeignManifestError:
+        raise FileExistsError(f"{folder / MANIFEST} belongs to something else. Save to another folder.") from None
+    except (FileNotFoundError, BadFileError):
+        previous = []
+    entries: dict[str, dict[str, Any]] = {}
+    try:
+        for name, content in files.items():
+            draft = _staged(folder, name, uuid.uuid4().hex)
+            write_durably(draft, content)
+            with open(draft, "rb") as file:
+                entries[name] = {"sha256": _checksum(file), "size": draft.stat().st_size}
+            move(draft, _staged(folder, name, entries[name]["sha256"]))
+        whole = {"format": FORMAT, "format_version": VERSION, **manifest, "files": entries}
+        replace_file(folder / MANIFEST, json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n")
+    except BaseException:
+        with suppress(OSError):  # on a full disk, give the room back
+            _remove_staged(folder)
+        raise
+    for name, entry in entries.items():
+        move(_staged(folder, name, entry["sha256"]), folder / name)
+    for name in previous:
+        if name not in entries:
+            (folder / name).unlink(missing_ok=True)
+    _remove_staged(folder)
+
+
+def _remove_staged(folder: Path) -> None:
+    """Delete what saves that were cut off left behind, unless the manifest depends on it."""
+    needed = set()
+    with suppress(FileNotFoundError, BadFileError):
+        needed = {_staged(folder, name, entry["sha256"]) for name, entry in read_manifest(folder)["files"].items()}
+    for path in folder.iterdir():
+        if _STAGED.fullmatch(path.name) and path not in needed:
+            path.unlink(missing_ok=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete a checkpoint, and its folder unless other files are in it."""
+    names = list(read_manifest(folder)["files"])
+    for name in [*names, MANIFEST]:  # the manifest last: until then it reports the others as missing
+        (folder / name).unlink(missing_ok=True)
+    _remove_staged(folder)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def open_folder(folder: Path, with_buffer: bool) -> Iterator[tuple[dict[str, Any], dict[str, BinaryIO]]]:
+    """Yield the manifest and its files, verified and open, all from one save."""
+    manifest = read_manifest(folder)
+    while True:
+        with ExitStack() as stack:
+            try:
+                files = {
+                    name: _open_verified(folder, name, entry, stack)
+                    for name, entry in manifest["files"].items()
+                    if with_buffer or name != REPLAY_BUFFER
+                }
+            except (FileNotFoundError, BadFileError):
+                before, manifest = manifest, read_manifest(folder)
+                if manifest == before:
+                    raise
+                continue  # a save overtook this reader
+            yield manifest, files
+            return
+
+
+def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitStack) -> BinaryIO:
+    path = folder / name
+    # The staged copy first: the other order could miss a file that is being moved into place.
+    with suppress(FileNotFoundError):
+        file = stack.enter_context(open(_staged(folder, name, entry["sha256"]), "rb"))  # noqa: SIM115
+        if _checksum(file) == entry["sha256"]:
+            return file
+    try:
+        file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{path} is missing, though {MANIFEST} lists it. Copy the whole folder.") from None
+    with naming(path):
+        check_start(file.read(100))
+        size = file.seek(0, 2)
+        if size < entry["size"]:
+            raise ValueError(f"it is cut short, at {size} of {entry['size']} bytes, and fails its checksum. Copy it again")
+        file.seek(0)
+        if size != entry["size"] or _checksum(file) != entry["sha256"]:
+            raise ValueError(f"it does not match the checksum in {MANIFEST}: it is damaged, or from another save")
+    return file

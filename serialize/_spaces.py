@@ -1,0 +1,97 @@
+"""Spaces as JSON, and a vector environment that is nothing but its spaces."""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+_MAX_ELEMENTS = 2**26
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    """One number if all are alike. JSON has no infinity, so that is a string."""
+    values = [value if math.isfinite(value) else str(value) for value in bound.ravel().tolist()]
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _bound_from_json(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.array(value, dtype).reshape(shape) if isinstance(value, list) else np.full(shape, np.array(value, dtype))
+
+
+def space_to_json(space: spaces.Space) -> dict[str, Any]:
+    """Describe a space in plain data. One that no SB3 policy takes is described by its name alone."""
+    if isinstance(space, spaces.Box):
+        bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+        return {"type": "Box", "shape": list(map(int, space.shape)), "dtype": str(space.dtype), **bounds}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, spaces.Dict):
+        # Pairs, because their order matters and an editor may sort an object's keys.
+        return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+    return {"type": "Other", "name": type(space).__name__}
+
+
+def space_from_json(entry: dict[str, Any]) -> spaces.Space:
+    """The inverse of `space_to_json`."""
+    kind = entry["type"]
+    if kind == "Box":
+        shape = tuple(map(int, entry["shape"]))
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise ValueError(f"it has a space of more than {_MAX_ELEMENTS:,} elements")
+        dtype: Any = np.dtype(entry["dtype"])
+        if dtype.kind not in "biuf":
+            raise ValueError(f"it has a space of dtype {dtype}")
+        return spaces.Box(*(_bound_from_json(entry[end], shape, dtype) for end in ("low", "high")), shape, dtype)
+    if kind == "Discrete":
+        return spaces.Discrete(entry["n"], start=entry["start"])
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(entry["nvec"], start=entry["start"])
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(entry["n"])
+    if kind == "Dict":
+        return spaces.Dict([(key, space_from_json(part)) for key, part in entry["spaces"]])
+    if kind == "Tuple":
+        return spaces.Tuple(map(space_from_json, entry["spaces"]))
+    if kind == "Other":
+        return spaces.Space()
+    raise ValueError(f"it has a space of the unknown type {kind!r}")
+
+
+def shape_of(space: spaces.Space) -> Any:
+    """What two spaces must share for a network to take both."""
+    if isinstance(space, spaces.Dict):
+        return {key: shape_of(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return f"{type(space).__name__}({space.n if isinstance(space, spaces.Discrete) else space.nvec})"
+    return space.shape
+
+
+class SpacesOnly(VecEnv):
+    """Stands in for the environment, so that the real layers can be built where there is none."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        super().__init__(1, observation_space, action_space)
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        if attr_name != "render_mode":
+            raise AttributeError(attr_name)
+        return [None]
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return [False]
+
+    def close(self) -> None:
+        """There is nothing to close."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("This was loaded without an environment. Use load_model(path, venv) to step one.")
+
+    reset = step_async = step_wait = set_attr = env_method = _refuse

@@ -1,0 +1,77 @@
+"""The `vecenv` command. Each subcommand imports what it needs when it runs, so `--help` answers at once."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import vecenv
+
+_ENV_HELP = "a Gymnasium id, or module:function for a function that returns an environment"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="vecenv", description="Tune vector environments, and work with saved agents.")
+    parser.add_argument("--version", action="version", version=f"vecenv {vecenv.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, first: str, first_help: str = "a saved agent: its folder, or the model file") -> Any:
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command.add_argument(first.lower(), metavar=first, help=first_help)
+        return command
+
+    tune = add("tune", "find the fastest arrangement for an environment", "ENV_ID", _ENV_HELP)
+    tune.add_argument("-n", "--n-envs", type=_positive, default=16, help="how many environments (default: 16)")
+    tune.add_argument("--seconds", type=float, default=1.5, help="time to spend on each arrangement (default: 1.5)")
+
+    inspect = add("inspect", "show a saved agent's algorithm, layers and statistics", "PATH")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    evaluate = add("evaluate", "play a saved agent, and print the mean and spread of its returns", "PATH")
+    evaluate.add_argument("--env", required=True, metavar="ID", help=_ENV_HELP)
+    evaluate.add_argument("--episodes", type=_positive, default=20, help="how many (default: 20)")
+    evaluate.add_argument("--seed", type=int, default=0, help="episode i is reset with SEED + i (default: 0)")
+    evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
+    evaluate.add_argument("--gif", metavar="FILE", help="record the first episode")
+
+    convert = add("convert", "rewrite another library's files as a checkpoint", "SRC")
+    convert.add_argument("dst", metavar="DST", help="the folder to write")
+    convert.add_argument("--env", metavar="ID", help="supplies the spaces that OpenAI Baselines does not store")
+
+    export = add("export", "write a saved agent as one ONNX file", "PATH")
+    export.add_argument("out", metavar="OUT", help="the file to write")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return the exit status."""
+    arguments = vars(_parser().parse_args(argv))
+    command = arguments.pop("command")
+    try:
+        module = importlib.import_module("vecenv._cli.tune" if command == "tune" else "vecenv._cli.agents")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"vecenv: warning: {message}", file=sys.stderr)
+            getattr(module, command)(**arguments)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("VECENV_DEBUG"):
+            raise
+        kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
+        print(f"vecenv {command}: error: {kind}{' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    return 0

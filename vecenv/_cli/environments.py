@@ -1,0 +1,30 @@
+"""Environments as they are named on the command line."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import gymnasium as gym
+
+
+def find_env(name: str) -> str | Callable[..., gym.Env]:
+    """Return a registered id, or the factory that `module:function` names."""
+    module_name, _, attribute = name.rpartition(":")
+    if module_name:
+        sys.path.insert(0, os.getcwd())  # as `python -m` has it
+        factory = getattr(importlib.import_module(module_name), attribute, None)
+        if callable(factory):
+            return factory
+        if attribute not in gym.registry:
+            raise ValueError(f"{module_name} has no function {attribute!r}, and registers no environment of that name.")
+        return name
+    if name.startswith("ALE/") or "NoFrameskip" in name:
+        with suppress(ImportError):
+            importlib.import_module("ale_py")
+    try:
+        gym.spec(name)
+    except gym.error.Error as error:
+        raise ValueError(f"{error} Give a registered id, or module:function.") from None
+    return name

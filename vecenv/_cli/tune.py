@@ -1,0 +1,62 @@
+"""`vecenv tune`."""
+
+import statistics
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from vecenv import DummyVecEnv, SubprocVecEnv, make_vec_env
+from vecenv._cli.environments import find_env
+from vecenv._cli.progress import with_progress
+from vecenv._engine.placement import usable_cores
+
+_ROUNDS = 3
+
+
+def _arrangements(n_envs: int) -> list[dict[str, Any] | None]:
+    """Arguments for `SubprocVecEnv`, or None for `DummyVecEnv`."""
+    cores = usable_cores()
+    counts = sorted({min(count, n_envs) for count in (max(cores // 2, 2), cores, 2 * cores, n_envs)})
+    beside_caller = [{"n_workers": count - 1, "step_in_caller": True} for count in counts if 1 < count <= cores]
+    return [None, *beside_caller, *({"n_workers": count} for count in counts if n_envs > 1)]
+
+
+def _steps_per_second(env: Any, n_envs: int, options: dict[str, Any] | None, seconds: float) -> float:
+    with ExitStack() as stack:
+        venv = make_vec_env(env, n_envs, 0, vec_env_cls=SubprocVecEnv if options else DummyVecEnv, vec_env_kwargs=options)
+        stack.callback(venv.close)
+        batches: list[Any] = [[venv.action_space.sample() for _ in range(n_envs)] for _ in range(16)]
+        if venv.action_space.shape is not None:
+            batches = [np.array(batch) for batch in batches]
+        venv.reset()
+        venv.step(batches[0])
+        steps, start = 0, time.perf_counter()
+        while steps < 2 or time.perf_counter() - start < seconds:
+            venv.step(batches[steps % len(batches)])
+            steps += 1
+        return steps * n_envs / (time.perf_counter() - start)
+
+
+def tune(env_id: str, n_envs: int, seconds: float) -> None:
+    """Time each arrangement in turns, one alive at a time, and print the fastest as code."""
+    env = find_env(env_id)
+    arrangements = _arrangements(n_envs)
+    rates: list[list[float]] = [[] for _ in arrangements]
+    for position, options in with_progress(list(enumerate(arrangements)) * _ROUNDS, "Measuring"):
+        rates[position].append(_steps_per_second(env, n_envs, options, seconds / _ROUNDS))
+    ranked = sorted(zip(map(statistics.median, rates), arrangements), key=lambda pair: -pair[0])
+    for rate, options in ranked:
+        settings = ", ".join(f"{key}={value}" for key, value in (options or {}).items())
+        print(f"{rate:12,.0f} steps/s  {f'SubprocVecEnv({settings})' if options else 'DummyVecEnv'}")
+    best = ranked[0][1]
+    if not best or best["n_workers"] < n_envs:
+        print("\nEnvironments then share a process, which is wrong for a simulator with process-wide state.")
+    backend = "SubprocVecEnv" if best else "DummyVecEnv"
+    print(f"\nfrom vecenv import {backend}, make_vec_env")
+    module, _, function = env_id.rpartition(":")
+    if callable(env):
+        print(f"from {module} import {function}")
+    extra = f", vec_env_kwargs={best}" if best else ""
+    print(f"venv = make_vec_env({function if callable(env) else repr(env)}, n_envs={n_envs}, vec_env_cls={backend}{extra})")
