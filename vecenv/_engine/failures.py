@@ -22,9 +22,9 @@ class RemoteTraceback(Exception):
 class Failure:
     """What environment `index` raised, with the environment named in it."""
 
-    def __init__(self, index: int, moment: str, error: BaseException) -> None:
+    def __init__(self, index: int, moment: str, error: BaseException, subject: str = "environment") -> None:
         self.index = index
-        self.place = f"environment {index}, during {moment}"
+        self.place = f"{subject} {index}, during {moment}"
         if isinstance(error, ContractError):
             self.error: BaseException = error.kind(f"Environment {index} {error}")
             self.error.__cause__ = error.__cause__

@@ -51,6 +51,8 @@ def place(scheduler: Scheduler, n_workers: int | str, inline: InlineWorker | Non
     def build(ranges: Sequence[range], first: Worker | None) -> list[range]:
         workers = [first] if first else []
         scheduler.workers += workers
+        if transport:
+            transport.check_room(len(scheduler.workers) + len(ranges))
         for indices in ranges[len(workers) :]:
             assert transport
             workers.append(transport.launch(indices))

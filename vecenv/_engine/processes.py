@@ -20,12 +20,10 @@ from vecenv._engine.serve import GRACE_SECONDS, MAY_SPIN
 from vecenv._engine.shard import EnvFn, Reply
 from vecenv._engine.shared_memory import SharedMemory
 from vecenv._engine.wire import decode_reply, encode_command
-from vecenv._engine.worker import Transport, Worker
+from vecenv._engine.worker import CLOSE_SECONDS, Transport, Worker
 from vecenv._errors import WorkerDiedError, name_envs
 
 _log = logging.getLogger("vecenv")
-#: How long environments have for `close()` when there is no `timeout`.
-CLOSE_SECONDS = 10.0
 _SPIN_SECONDS = float(os.environ.get("VP", 300e-6))
 _HINTS = {
     "SIGKILL": "; which often means that the machine ran out of memory",

@@ -10,7 +10,7 @@ from gymnasium import Space
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.rows import TRUNCATED, Rows
 from vecenv._engine.shard import Call
-from vecenv._engine.worker import InlineWorker, Transport, Worker
+from vecenv._engine.worker import InlineWorker, Transport, Worker, time_allowed
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs
 
 # A wait on one worker breaks off this often to look at all the others.
@@ -190,7 +190,7 @@ class Scheduler:
             if worker.ready(0):
                 self._take(worker)
             elif self.timeout is not None:
-                limit = self.timeout * (len(worker.targets) if worker.command in ("build", "revive") else 1)
+                limit = time_allowed(self.timeout, worker.command, worker.targets)
                 if time.monotonic() - worker.since > limit + _STARTUP_SECONDS * worker.starting:
                     self._lose(worker, None)
 

@@ -10,6 +10,14 @@ from gymnasium import Space
 from vecenv._engine.rows import Rows
 from vecenv._engine.shard import EnvFn, Reply, Shard
 
+#: How long environments have for `close()` when there is no `timeout`.
+CLOSE_SECONDS = 10.0
+
+
+def time_allowed(timeout: float, command: str, targets: Sequence[int]) -> float:
+    """`timeout` is for one command, but building takes as long as there are environments to build."""
+    return timeout * (len(targets) if command in ("build", "revive") else 1)
+
 
 class Worker(ABC):
     """The caller's handle on one shard. A new command supersedes one that is still unanswered."""
@@ -58,6 +66,9 @@ class Transport(ABC):
     @abstractmethod
     def usable_cores(self) -> int:
         """How many workers can compute at once."""
+
+    def check_room(self, n_workers: int) -> None:  # noqa: B027
+        """Raise if that many workers cannot run at once."""
 
     @abstractmethod
     def launch(self, indices: range) -> Worker:

@@ -1,0 +1,67 @@
+"""What a collector tells of its work."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from vecenv.wrappers._normalizing import merge
+
+
+@dataclasses.dataclass
+class Summary:
+    """Totals of a collector's work, or of one evaluation. Returns are of raw rewards."""
+
+    #: Steps that environments took.
+    steps: int = 0
+    #: Steps that were handed out in fragments.
+    samples: int = 0
+    episodes: int = 0
+    return_mean: float = math.nan
+    return_std: float = math.nan
+    #: Fragments dropped for their age, and for a restart in them.
+    dropped_stale: int = 0
+    dropped_abnormal: int = 0
+    seconds: float = 0.0
+
+    def _add_returns(self, returns: list[float]) -> None:
+        if returns:
+            known = (self.return_mean, self.return_std**2) if self.episodes else (0.0, 0.0)
+            moments = _Moments(*known, self.episodes)
+            merge(moments, float(np.mean(returns)), float(np.var(returns)), len(returns))
+            self.episodes, self.return_mean, self.return_std = moments.count, moments.mean, math.sqrt(moments.var)
+
+    def __str__(self) -> str:
+        counts = (("step", self.steps), ("sample", self.samples), ("episode", self.episodes))
+        each = ", ".join(f"{n:,} {name}s" + (f" ({self.seconds / n * 1e3:.3g} ms each)" if n else "") for name, n in counts)
+        return (
+            f"{each} in {self.seconds:.1f} s; return {self.return_mean:.2f} +/- {self.return_std:.2f}; "
+            f"dropped {self.dropped_stale} stale and {self.dropped_abnormal} abnormal fragments"
+        )
+
+
+@dataclasses.dataclass
+class _Moments:
+    mean: Any
+    var: Any
+    count: Any
+
+
+@dataclasses.dataclass
+class PipelineMonitor:
+    """Where a collector's time has gone so far, in seconds."""
+
+    #: From sending an action to reading its result, summed over the environments.
+    env_seconds: float = 0.0
+    #: The collector waiting for any environment to be ready.
+    wait_seconds: float = 0.0
+    inference_seconds: float = 0.0
+    inference_calls: int = 0
+    #: Fragments that are complete and not yet handed out.
+    queue_length: int = 0
+
+    def write(self, logger: Any) -> None:
+        """Record every figure in an SB3 logger, as `pipeline/<name>`."""
+        for name, value in vars(self).items():
+            logger.record(f"pipeline/{name}", value)
