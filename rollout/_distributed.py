@@ -23,7 +23,6 @@ from vecenv.rollout._collector import RolloutCollector
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
 from vecenv.rollout._reports import Summary
-from vecenv.wrappers._normalizing import merge
 
 _log = logging.getLogger("vecenv")
 # Episode ids are unique across collectors and their restarts: each life has a block of this size.
@@ -243,7 +242,7 @@ class DistributedCollector(FragmentSource):
         self._streaks[index] = 0
         for key, statistics in _all_statistics(self._normalizer).items():
             if (moments := batch.moments[key]).count:
-                merge(statistics, moments.mean, moments.var, moments.count)
+                statistics.combine(moments)
         self.summary.steps += batch.steps
         self.summary.dropped_abnormal += batch.dropped_abnormal
         self.summary._add_returns(batch.returns)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from vecenv.wrappers._normalizing import merge
+from vecenv.wrappers._normalizing import merged
 
 
 @dataclasses.dataclass
@@ -27,10 +28,10 @@ class Summary:
 
     def _add_returns(self, returns: list[float]) -> None:
         if returns:
-            known = (self.return_mean, self.return_std**2) if self.episodes else (0.0, 0.0)
-            moments = _Moments(*known, self.episodes)
-            merge(moments, float(np.mean(returns)), float(np.var(returns)), len(returns))
-            self.episodes, self.return_mean, self.return_std = moments.count, moments.mean, math.sqrt(moments.var)
+            mean, var = (self.return_mean, self.return_std**2) if self.episodes else (0.0, 0.0)
+            so_far = SimpleNamespace(mean=mean, var=var, count=self.episodes)
+            self.return_mean, var, self.episodes = merged(so_far, float(np.mean(returns)), float(np.var(returns)), len(returns))
+            self.return_std = math.sqrt(var)
 
     def __str__(self) -> str:
         counts = (("step", self.steps), ("sample", self.samples), ("episode", self.episodes))
@@ -39,13 +40,6 @@ class Summary:
             f"{each} in {self.seconds:.1f} s; return {self.return_mean:.2f} +/- {self.return_std:.2f}; "
             f"dropped {self.dropped_stale} stale and {self.dropped_abnormal} abnormal fragments"
         )
-
-
-@dataclasses.dataclass
-class _Moments:
-    mean: Any
-    var: Any
-    count: Any
 
 
 @dataclasses.dataclass

@@ -109,12 +109,7 @@ class Backend(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         """Start a step. Environment `i` gets `actions[i]` as it is, not cast."""
-        scheduler = self._scheduler
-        if self.closed or scheduler.expected or scheduler.out_of_step:
-            self._check_can_step("step", scheduler.everyone)
-        if type(actions) is not np.ndarray or actions.shape[:1] != (self.num_envs,):
-            actions = self._one_each(actions, scheduler.everyone)
-        scheduler.step_async(actions)
+        self._scheduler.step_async(self._checked(actions))
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -124,8 +119,19 @@ class Backend(VecEnv):
             self._open("step_wait")
             raise RuntimeError("step_wait() was called with no step pending. Call step_async() first, or use step().")
         self.waiting = False
-        infos = scheduler.step_wait()
-        rows = scheduler.rows
+        return self._step_result(scheduler.step_wait())
+
+    def _checked(self, actions: Any) -> Any:
+        """Return one action for each environment, or raise if a step cannot be taken now."""
+        scheduler = self._scheduler
+        if self.closed or scheduler.expected or scheduler.out_of_step:
+            self._check_can_step("step", scheduler.everyone)
+        if type(actions) is np.ndarray and actions.ndim and len(actions) == self.num_envs:
+            return actions
+        return self._one_each(actions, scheduler.everyone)
+
+    def _step_result(self, infos: list[dict[str, Any]]) -> VecEnvStepReturn:
+        rows = self._scheduler.rows
         return rows.read(), rows.rewards.astype(np.float32), rows.ends.astype(np.bool_), infos
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:

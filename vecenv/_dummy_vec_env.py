@@ -64,9 +64,13 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         """Step every environment. Nothing writes to the returned arrays and dicts again."""
-        if self.waiting:
+        if self.waiting and not self._scheduler.restarts:
             self.waiting = False
-            Backend.step_async(self, self.actions)
-        result = Backend.step_wait(self)
+            result = self._step_result(self._scheduler.step_here(self._shard, self._checked(self.actions)))
+        else:
+            if self.waiting:
+                self.waiting = False
+                Backend.step_async(self, self.actions)
+            result = Backend.step_wait(self)
         _, self.buf_rews, self.buf_dones, self.buf_infos = result
         return result

@@ -4,12 +4,20 @@ Every operation, its order and its dtype give the same bits as SB3's; only Pytho
 Statistics are any objects with `mean`, `var` and `count`, read afresh on every call.
 """
 
+import importlib
+import itertools
 import math
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 
+#: The module built from _kernel.c, or None.
+kernel: Any = None
 _sum = np.add.reduce
+_ZERO = np.zeros(())
+# NumPy 2 divides float32 rewards by a float64 scalar in float64, as the kernel does. NumPy 1 stays in float32.
+_SCALARS_PROMOTE = (np.ones(1, np.float32) / np.float64(1)).dtype == np.float64
 
 
 class Statistics(Protocol):
@@ -18,56 +26,78 @@ class Statistics(Protocol):
     count: Any
 
 
-def batch_moments(batch: np.ndarray) -> tuple[Any, Any] | None:
-    """Return the mean and variance over rows, or None if either is not finite."""
-    if batch.dtype.char in "fd" and batch.ndim > 1:
-        mean = _sum(batch, 0)
-        mean /= len(batch)
-        if not math.isfinite(_sum(mean, None)):
+def updated(statistics: Statistics, batch: np.ndarray) -> tuple[Any, Any, Any] | None:
+    """Return the mean, variance and count with `batch` folded in, or None if they would not be finite."""
+    if kernel is not None:
+        mean, var = statistics.mean, statistics.var
+        new_mean, new_var = np.empty(batch.shape[1:]), np.empty(batch.shape[1:])
+        finite = kernel.update(batch, mean, var, new_mean, new_var, statistics.count)
+        if finite is not None:
+            return (new_mean[()], new_var[()], statistics.count + len(batch)) if finite else None
+    if batch.dtype.char == "d" or (batch.dtype.char == "f" and batch.ndim > 1):
+        mean = _sum(batch, 0) / len(batch)
+        if not _is_finite(mean):
             return None
         squares = batch - mean
         squares *= squares
-        var = _sum(squares, 0)
-        var /= len(batch)
+        var = _sum(squares, 0) / len(batch)
     else:
         with np.errstate(invalid="ignore"):
             mean, var = batch.mean(0), batch.var(0)
-    return (mean, var) if math.isfinite(_sum(var, None)) else None
+    result = merged(statistics, mean, var, len(batch))
+    return result if _is_finite(result[1]) else None
 
 
-def merge(statistics: Statistics, mean: Any, var: Any, count: float) -> None:
-    """Fold a batch's moments into `statistics`, by Chan's formula. The old arrays are left as they were."""
+def _is_finite(values: Any) -> bool:
+    # For a short vector, Python's sum is quicker than a call into NumPy.
+    return math.isfinite(sum(values.tolist()) if values.ndim == 1 and len(values) < 64 else _sum(values, None) if values.ndim else values)
+
+
+def merged(statistics: Statistics, mean: Any, var: Any, count: float) -> tuple[Any, Any, Any]:
+    """Return the mean, variance and count with another sample's folded in, by Chan's formula."""
     before = statistics.count
     total = before + count
     gap = mean - statistics.mean
-    statistics.mean = statistics.mean + gap * count / total
-    statistics.var = (statistics.var * before + var * count + gap * gap * before * count / total) / total
-    statistics.count = total
-
-
-def merge_numbers(statistics: Statistics, numbers: np.ndarray) -> None:
-    """Fold in a vector of float64, such as the returns."""
-    mean = _sum(numbers) / len(numbers)
-    squares = numbers - mean
-    squares *= squares
-    merge(statistics, mean, _sum(squares) / len(numbers), len(numbers))
+    spread = statistics.var * before + var * count + gap * gap * before * count / total
+    return statistics.mean + gap * count / total, spread / total, total
 
 
 def standardize(values: Any, mean: Any, var: Any, epsilon: float, clip: float) -> np.ndarray:
-    """Return `(values - mean) / std`, clipped, in float64."""
-    return np.minimum(np.maximum((values - mean) / np.sqrt(var + epsilon), -clip), clip)
+    """Return `(values - mean) / std`, clipped, as float32."""
+    if kernel is not None and type(values) is np.ndarray:
+        result = np.empty(values.shape, np.float32)
+        if kernel.standardize(values, mean, var, result, epsilon, clip):
+            return result
+    return np.minimum(np.maximum((values - mean) / np.sqrt(var + epsilon), -clip), clip).astype(np.float32)
 
 
 def rescale(rewards: Any, var: Any, epsilon: float, clip: float) -> np.ndarray:
-    """Return `rewards / std`, clipped."""
-    return np.minimum(np.maximum(rewards / np.sqrt(var + epsilon), -clip), clip)
+    """Return `rewards / std`, clipped, as float32."""
+    if kernel is not None and _SCALARS_PROMOTE and type(rewards) is np.ndarray:
+        return standardize(rewards, _ZERO, var, epsilon, clip)
+    return np.minimum(np.maximum(rewards / np.sqrt(var + epsilon), -clip), clip).astype(np.float32)
 
 
-def normalize(observation: Any, statistics: Any, epsilon: float, clip: float) -> Any:
-    """Standardize an array, or the keys of a dict that have statistics, to float32."""
-    if not isinstance(statistics, dict):
-        return standardize(observation, statistics.mean, statistics.var, epsilon, clip).astype(np.float32)
-    return {
-        key: normalize(value, statistics[key], epsilon, clip) if key in statistics else value
-        for key, value in observation.items()
-    }
+def _use_kernel_if_exact() -> None:
+    """Switch to the compiled loops, if they were built and give this NumPy's bits on this machine."""
+    global kernel
+    try:
+        compiled = importlib.import_module("vecenv.wrappers._kernel")
+    except ImportError:
+        return
+
+    def sample() -> list[bytes]:
+        results = []
+        for shape, dtype in itertools.product([(7, 5), (21, 1), (300, 2), (300,)], "fd"):
+            batch = np.random.default_rng(0).normal(1, 3, shape).astype(dtype)
+            statistics = SimpleNamespace(mean=np.full(shape[1:], 0.3), var=np.full(shape[1:], 1.7), count=3.1)
+            mean, var, _ = updated(statistics, batch) or (None, None, None)
+            results += [mean, var, standardize(batch, mean, var, 1e-8, 2.0)]
+        return [result.tobytes() for result in results]
+
+    expected, kernel = sample(), compiled
+    if sample() != expected:
+        kernel = None
+
+
+_use_kernel_if_exact()

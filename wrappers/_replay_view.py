@@ -101,7 +101,7 @@ class ReplayView:
 
     def normalize(self, array: np.ndarray, statistics: Any, key: Any, epsilon: float, clip: float) -> np.ndarray:
         """Return what the policy would be given for these raw stacks."""
-        normalized = standardize(array, *self._tiled(statistics, key), epsilon, clip).astype(np.float32)
+        normalized = standardize(array, *self._tiled(statistics, key), epsilon, clip)
         normalized[(array == 0) & np.signbit(array)] = 0
         return normalized
 

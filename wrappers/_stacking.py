@@ -21,10 +21,6 @@ class Stacker:
         self.stacked_shape, self.history_shape = self._shape(n_stack), self._shape(self.depth)
         # Seen as (rows * outer, depth, inner), both channel orders are the same thing.
         self._inner = math.prod(shape[self.axis :])
-        # One byte to a pixel and 2, 4 or 8 frames: a pixel's history fits one integer.
-        self._word = None
-        if self.dtype == np.uint8 and self._inner == 1 and self.depth in (2, 4, 8) and np.little_endian:
-            self._word = np.dtype(f"u{self.depth}")
         # NumPy copies short runs slowly, so have it see each run as one item.
         self._run = np.dtype((np.void, self._inner * self.dtype.itemsize)) if self._inner > 1 else self.dtype
 

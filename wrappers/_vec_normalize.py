@@ -107,17 +107,14 @@ class VecNormalize(Layer, sb3.VecNormalize):
         updates = []
         for key, statistics in self._statistics().items():
             batch = observations if key is None else observations[key]
-            moments = _normalizing.batch_moments(batch)
+            moments = _normalizing.updated(statistics, batch)
             if moments is None:
                 return self._learn_around_nonfinite(observations, rewards, rows)
             updates.append((statistics, batch, moments))
-        if rewards is not None and not math.isfinite(np.add.reduce(rewards, None)):
+        if rewards is not None and not math.isfinite(sum(rewards.ravel().tolist())):
             return self._learn_around_nonfinite(observations, rewards, rows)
-        for statistics, batch, moments in updates:
-            if type(statistics) is RunningMeanStd:
-                _normalizing.merge(statistics, *moments, len(batch))
-            else:
-                statistics.update(batch)
+        for update in updates:
+            _commit(*update)
         if rewards is None:
             pass
         elif rows is ...:
@@ -169,13 +166,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
     def _update_reward(self, reward: np.ndarray) -> None:
         self.returns = self.returns * self.gamma + reward
-        if type(self.ret_rms) is RunningMeanStd:
-            _normalizing.merge_numbers(self.ret_rms, self.returns)
-        else:
-            self.ret_rms.update(self.returns)
-
-    def _normalize_obs(self, obs: np.ndarray, obs_rms: RunningMeanStd) -> np.ndarray:
-        return _normalizing.standardize(obs, obs_rms.mean, obs_rms.var, self.epsilon, self.clip_obs)
+        _commit(self.ret_rms, self.returns, _normalizing.updated(self.ret_rms, self.returns))
 
     def normalize_obs(self, obs: Any) -> Any:
         """Return `obs`, of any batch shape, normalized by the current statistics. Neither is changed."""
@@ -201,7 +192,9 @@ class VecNormalize(Layer, sb3.VecNormalize):
     def _normalize_part(self, array: Any, statistics: Any, key: Any) -> np.ndarray:
         if self._view and self._view.is_stacked(array, statistics, key):
             return self._view.normalize(array, statistics, key, self.epsilon, self.clip_obs)
-        return self._normalize_obs(array, statistics).astype(np.float32)
+        if type(self)._normalize_obs is not sb3.VecNormalize._normalize_obs:  # a subclass has its own formula
+            return self._normalize_obs(array, statistics).astype(np.float32)
+        return _normalizing.standardize(array, statistics.mean, statistics.var, self.epsilon, self.clip_obs)
 
     def _unnormalize_part(self, array: Any, statistics: Any, key: Any) -> np.ndarray:
         if self._view and self._view.is_stacked(array, statistics, key):
@@ -211,7 +204,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
     def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
         """Return `reward` scaled by the current statistics. Neither is changed."""
         if self.norm_reward:
-            reward = _normalizing.rescale(reward, self.ret_rms.var, self.epsilon, self.clip_reward)
+            return _normalizing.rescale(reward, self.ret_rms.var, self.epsilon, self.clip_reward)
         return reward.astype(np.float32)
 
     def get_original_obs(self) -> Any:
@@ -260,6 +253,13 @@ class VecNormalize(Layer, sb3.VecNormalize):
             loaded["obs_rms"] = _statistics_files.read_running_average(Path(path, "obs_rms.pkl"))
             _statistics_files.check_fit(loaded["obs_rms"], self.observation_space, Path(path, "obs_rms.pkl"))
         vars(self).update(loaded)
+
+
+def _commit(statistics: RunningMeanStd, batch: np.ndarray, moments: tuple[Any, Any, Any] | None) -> None:
+    if moments and type(statistics) is RunningMeanStd:
+        statistics.mean, statistics.var, statistics.count = moments
+    else:  # statistics of another class keep their own books
+        statistics.update(batch)
 
 
 def is_normalized(venv: sb3.VecEnv) -> bool:

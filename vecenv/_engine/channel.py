@@ -34,6 +34,8 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self.socket = sock
+        #: Whether spinning offers the core to others, one of which may be the process that is waited for.
+        self.polite = True
         self._poll = _poller([sock])
         self._inbox = bytearray()
         self._outbox = memoryview(b"")
@@ -67,7 +69,8 @@ class Channel:
             if spin:
                 end = time.perf_counter() + spin
                 while not (readable := poll(0)) and time.perf_counter() < end:
-                    _yield_core()
+                    if self.polite:
+                        _yield_core()
             if not (spin and readable) and not poll(seconds and seconds * 1000):
                 return None
             data = self._read()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vecenv._engine.scheduler import Scheduler
+from vecenv._engine.shard import is_packable
 from vecenv._engine.worker import InlineWorker, Worker
 
 
@@ -65,3 +66,6 @@ def place(scheduler: Scheduler, n_workers: int | str, inline: InlineWorker | Non
     build(build(split(n_envs, n_shards), inline), None)
     scheduler.workers.sort(key=lambda worker: worker.indices.start)
     scheduler.owners = [worker for worker in scheduler.workers for _ in worker.indices]
+    # Only known environments are pinned: a simulator's own processes would inherit it.
+    if transport and all(scheduler.call(scheduler.everyone, ("its inspection", is_packable, ()))):
+        transport.pin(len(scheduler.workers))

@@ -1,7 +1,6 @@
 """The transport to worker processes on this machine: rows in shared memory, the rest over a socket."""
 
 import logging
-import os
 import signal
 import socket
 import sys
@@ -14,6 +13,7 @@ from gymnasium import Space
 
 from vecenv._engine.channel import Channel, wait_for_any
 from vecenv._engine.launchers import UNKNOWN_EXIT, Launcher, Process
+from vecenv._engine.pinning import Pinning
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.rows import Rows, shared_size
 from vecenv._engine.serve import GRACE_SECONDS, MAY_SPIN
@@ -24,7 +24,9 @@ from vecenv._engine.worker import CLOSE_SECONDS, Transport, Worker
 from vecenv._errors import WorkerDiedError, name_envs
 
 _log = logging.getLogger("vecenv")
-_SPIN_SECONDS = float(os.environ.get("VP", 300e-6))
+_SPIN_SECONDS = 1e-3
+# A caller that is away for longer between steps is running a policy, whose threads need the cores.
+_BRIEF_ABSENCE_SECONDS = 250e-6
 _HINTS = {
     "SIGKILL": "; which often means that the machine ran out of memory",
     "SIGSEGV": "; which means a crash in native code",
@@ -41,7 +43,6 @@ class ProcessWorker(Worker):
     def __init__(self, indices: range, transport: "ProcessTransport") -> None:
         super().__init__(indices)
         self.spin = 0.0
-        self.flag = 0
         self._transport = transport
         self._space: Space | None = None
         self._start()
@@ -76,6 +77,7 @@ class ProcessWorker(Worker):
         if data is None:
             self.process.join(0.5)
             raise WorkerDiedError(_describe_exit(self.process.exitcode))
+        self._transport.last_reply = time.monotonic()
         return decode_reply(data, self.targets, self.rows)
 
     def attach(self, space: Space, rows: Rows) -> None:
@@ -96,6 +98,8 @@ class ProcessWorker(Worker):
         self.channel.close()
         self._finish(self._transport.close_seconds)
         self._start()
+        if self._transport.pinning:
+            self._transport.pinning.apply(self)
         assert self._space is not None and self.rows
         self.attach(self._space, self.rows)
 
@@ -117,7 +121,7 @@ class ProcessWorker(Worker):
 
     def _send(self, command: str, targets: Sequence[int], args: tuple[Any, ...]) -> None:
         data = encode_command(command, targets, args)
-        self._number = (self._number + 1) % MAY_SPIN | self.flag
+        self._number = (self._number + 1) % MAY_SPIN | self._transport.spin_flag
         self._reply = None
         try:
             self.channel.send(self._number, data)
@@ -150,6 +154,8 @@ class ProcessTransport(Transport):
     def __init__(self, env_fns: Sequence[EnvFn], start_method: str, timeout: float | None, first_is_inline: bool) -> None:
         self.workers: list[ProcessWorker] = []
         self.close_seconds = CLOSE_SECONDS if timeout is None else timeout
+        self.spin_flag, self.last_reply, self._cores_suffice = 0, 0.0, False
+        self.pinning: Pinning | None = None
         self.memory = SharedMemory()
         try:
             # Environment 0 may be built already, and then must not be pickled; `dict` holds its place.
@@ -167,16 +173,27 @@ class ProcessTransport(Transport):
 
     def allocate(self, space: Space, n_envs: int) -> Rows:
         # Spinning pays only while it keeps no other process from a core.
-        cores = usable_cores()
+        self._cores_suffice = len(self.workers) <= usable_cores() > 1
         for worker in self.workers:
-            worker.flag = MAY_SPIN if len(self.workers) <= cores > 1 else 0
-            worker.spin = _SPIN_SECONDS if len(self.workers) <= cores > 1 else 0.0
+            worker.spin = _SPIN_SECONDS if self._cores_suffice else 0.0
         if size := shared_size(space, n_envs):
             try:
                 return Rows(space, n_envs, self.memory.allocate(size))
             except OSError as error:
                 _log.warning("No room for %d bytes of shared memory (%s); observations will be pickled.", size, error)
         return Rows(space, n_envs)
+
+    def pin(self, n_shards: int) -> None:
+        self.pinning = Pinning.for_shards(self.workers, n_shards)
+        for worker in self.workers:
+            # With a core to itself the caller holds on to it, or one of torch's spinning threads moves in.
+            worker.channel.polite = not (self.pinning and n_shards > len(self.workers))
+
+    def before_step(self) -> None:
+        if self._cores_suffice:
+            self.spin_flag = MAY_SPIN if time.monotonic() - self.last_reply < _BRIEF_ABSENCE_SECONDS else 0
+        if self.pinning:
+            self.pinning.follow_caller()
 
     def wait(self, workers: Sequence[ProcessWorker], seconds: float) -> None:
         wait_for_any([worker.channel for worker in workers], seconds)

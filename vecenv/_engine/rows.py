@@ -59,16 +59,29 @@ class Rows:
             offset += _padded_size(shape, dtype)
         *arrays, self.rewards, self.ends = self.columns
         self.parts = dict(zip(_parts(space), arrays))
+        self._targets = [(key, a, None if a.dtype.hasobject else a.shape[1:]) for key, a in self.parts.items()]
         self.shared = memory is not None
         self.is_tuple = isinstance(space, spaces.Tuple)
         #: The one observation array, or None for a Dict or Tuple.
         self.array: Any = self.parts.get(None)
-        #: An array of this shape may go straight into `array`.
-        self.shape = None if self.array is None or self.array.dtype.hasobject else self.array.shape[1:]
+        self._view_lines()
+
+    def _view_lines(self) -> None:
+        #: For vector observations, each row as a memoryview. Assigning to one checks the length and the
+        #: dtype and copies, in a third of the time that NumPy takes for the copy alone.
+        vectors = self.array is not None and self.array.ndim == 2 and self.array.dtype.char in "fdl"
+        self.lines = [row.data for row in self.array] if vectors else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lines": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._view_lines()
 
     def write(self, index: int, observation: Any) -> None:
         """Store one observation, cast to the space's dtype. Nothing is broadcast."""
-        for key, array in self.parts.items():
+        for key, array, shape in self._targets:
             try:
                 value = observation if key is None else observation[key]
             except (LookupError, TypeError):
@@ -76,12 +89,12 @@ class Rows:
                     f"returned an observation without the key {key!r}, which its observation_space has. "
                     f"Return all of {list(self.parts)}."
                 ) from None
-            if array.dtype.hasobject:
+            if shape is None:
                 array[index] = deepcopy(value)
-            elif type(value) is np.ndarray and value.shape == array.shape[1:]:
+            elif type(value) is np.ndarray and value.shape == shape:
                 array[index] = value
             else:
-                array[index] = _conform(value, array.shape[1:], key)
+                array[index] = _conform(value, shape, key)
 
     def read(self, indices: Any = None) -> Any:
         """Return the observations of `indices` (default: all; an int gives one) in fresh arrays."""

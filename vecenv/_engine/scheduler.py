@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.rows import TRUNCATED, Rows
-from vecenv._engine.shard import Call
+from vecenv._engine.shard import Call, Shard
 from vecenv._engine.worker import InlineWorker, Transport, Worker, time_allowed
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs
 
@@ -56,6 +56,8 @@ class Scheduler:
             self.send(actions, self.everyone)
             return
         self.expected = self.everyone
+        if self.transport:
+            self.transport.before_step()
         try:
             for worker in self.workers:
                 indices = worker.indices
@@ -71,6 +73,17 @@ class Scheduler:
         if self.restarts:
             self.restarts.note_seen(self.rows, ...)
         return [results[index] for index in self.everyone]
+
+    def step_here(self, shard: Shard, actions: Any) -> list[Any]:
+        """Both halves of a step at once, where `shard` is the only one and nothing restarts. Saves 4 µs."""
+        self.out_of_step = len(self.everyone) > 1  # stays if the step is interrupted
+        infos, reset_infos, failures = shard.step(self.everyone, actions)
+        for index, info in reset_infos.items():
+            self.reset_infos[index] = info
+        if failures:
+            raise failures[0].error
+        self.out_of_step = False
+        return infos
 
     def send(self, actions: Any, indices: Sequence[int]) -> None:
         """Give some environments their actions."""

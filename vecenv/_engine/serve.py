@@ -23,7 +23,7 @@ from vecenv._engine.wire import Host
 GRACE_SECONDS = 3.0
 #: Set in a message's number when the worker may spin while it waits for the next one.
 MAY_SPIN = 1 << 31
-_SPIN_SECONDS = float(os.environ.get("VS", 300e-6))
+_SPIN_SECONDS = 1e-3
 
 
 class _Terminated(BaseException):
@@ -79,10 +79,8 @@ def serve(sock: socket.socket, state: CallerState | None, inherited: Mapping[int
 def _run_commands(channel: Channel, host: Host) -> NoReturn:
     spin = 0.0
     while True:
-        idle_since = time.perf_counter()
         number, data = channel.receive(None, spin)  # type: ignore[misc]
-        # Spinning steals a core from the learner, so do it only while the caller is coming straight back.
-        spin = _SPIN_SECONDS if number & MAY_SPIN and time.perf_counter() - idle_since < _SPIN_SECONDS else 0.0
+        spin = _SPIN_SECONDS if number & MAY_SPIN else 0.0
         channel.send(number, host.execute(data))
 
 

@@ -103,8 +103,7 @@ class Shard:
         """Step, and return the infos. One environment's failure does not stop the others."""
         # The hot path. Locals, memoryviews and the inlined write save about 0.5 µs for each environment.
         envs, start, remote, rows = self.envs, self.start, self.remote, self.rows
-        array, shape, rewards, ends = rows.array, rows.shape, rows.rewards.data, rows.ends.data
-        ndarray = np.ndarray
+        lines, rewards, ends = rows.lines, rows.rewards.data, rows.ends.data
         infos: list[Any] = []
         reset_infos: dict[int, Any] = {}
         failures = []
@@ -120,8 +119,11 @@ class Shard:
                     rewards[index] = reward
                 except TypeError:
                     rewards[index] = _one_number(reward)  # type: ignore[call-overload]
-                if type(observation) is ndarray and observation.shape == shape:
-                    array[index] = observation
+                if lines:
+                    try:
+                        lines[index][:] = observation
+                    except (TypeError, ValueError):
+                        rows.write(index, observation)
                 else:
                     rows.write(index, observation)
                 if terminated or truncated:

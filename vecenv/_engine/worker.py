@@ -74,6 +74,12 @@ class Transport(ABC):
     def launch(self, indices: range) -> Worker:
         """Start a worker that can build the environments `indices`."""
 
+    def pin(self, n_shards: int) -> None:  # noqa: B027
+        """Give each worker a core of its own, if there is one shard for each core."""
+
+    def before_step(self) -> None:  # noqa: B027
+        """Called just before every worker is woken, in order."""
+
     def allocate(self, space: Space, n_envs: int) -> Rows:
         """Return the caller's rows, once every worker has been launched."""
         return Rows(space, n_envs)

@@ -1,0 +1,47 @@
+"""Runs the benchmarks. Run nothing else on the machine meanwhile."""
+
+import argparse
+import json
+import os
+import platform
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import asynchronous, cluster, footprint, plots, scaling, soak, stepping, training
+from benchmarks.timing import Report
+from benchmarks.workloads import WORKLOADS
+
+_SPEED = [stepping.layers, stepping.peers, scaling.sizes, scaling.one_core, footprint.startup, footprint.memory, training.ppo]
+_OTHERS = [training.export, asynchronous.collector, asynchronous.time_to_solve, asynchronous.curves, cluster.ray, soak.faults, soak.leaks]
+SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
+
+
+def main():
+    listing = "\n".join(f"  {name:15}{section.__doc__}" for name, section in SECTIONS.items())
+    parser = argparse.ArgumentParser("python -m benchmarks", epilog=f"sections:\n{listing}", formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", help="which to run (default: all)")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=(), help="for `layers` and `peers`")
+    parser.add_argument("--quick", action="store_true", help="only check that the benchmarks run")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the folder for the JSON and the plots")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+
+    report = Report(arguments.quick)
+    libraries = {name: version(name) for name in ("stable-baselines3", "gymnasium", "numpy", "torch")}
+    machine = {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version(), **libraries}
+    print(machine)
+    for name in arguments.sections or SECTIONS:
+        section = SECTIONS[name]
+        (partial(section, only=arguments.workloads) if name in ("layers", "peers") else section)(report)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results = {"machine": machine, "tables": report.tables, "curves": report.curves, "targets": report.targets}
+    (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+    plots.throughput(report.tables, arguments.out / "throughput.png")
+    plots.learning(report.curves, arguments.out / "learning.png")
+    print(f"\nWrote {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

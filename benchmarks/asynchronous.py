@@ -1,0 +1,95 @@
+"""Environments whose steps and resets take uneven time: 2 ms steps, one in twenty 40 ms, and 200 ms resets."""
+
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from statistics import median
+
+import numpy as np
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.callbacks import BaseCallback
+
+import vecenv
+from benchmarks.contenders import make
+from benchmarks.timing import interleave, ratio
+from benchmarks.workloads import uneven_cartpole
+from vecenv.rollout import AsyncPPO, AsyncSAC, RolloutCollector
+
+# rl-zoo3's settings for CartPole, less its schedules.
+_PPO = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8, "learning_rate": 1e-3, "device": "cpu"}
+
+
+def collector(report):
+    """The same untrained policy chooses the actions for both."""
+    n_envs, rounds, seconds = (2, 1, 0.3) if report.quick else (16, 5, 4)
+    with ExitStack() as stack:
+        stock, ours = (stack.enter_context(closing(make(name, uneven_cartpole, n_envs))) for name in ("SB3 SubprocVecEnv", "vecenv SubprocVecEnv"))
+        model = PPO("MlpPolicy", ours, seed=0, device="cpu")
+        gatherer = stack.enter_context(RolloutCollector(ours, model, fragment_length=8))
+        latest = [stock.reset()]
+
+        def blocking():
+            steps, start = 0, time.perf_counter()
+            while time.perf_counter() - start < seconds:
+                latest[0] = stock.step(model.predict(latest[0])[0])[0]
+                steps += n_envs
+            return steps / (time.perf_counter() - start)
+
+        def first_ready():
+            before, start = gatherer.summary.steps, time.perf_counter()
+            for _ in gatherer.collect():
+                if time.perf_counter() - start > seconds:
+                    return (gatherer.summary.steps - before) / (time.perf_counter() - start)
+
+        rates = interleave({"RolloutCollector": first_ready, "SB3 SubprocVecEnv": blocking}, rounds, warm_up=False)
+    report.table(f"Uneven CartPole x {n_envs}", "steps/s", rates)
+    report.target("collector / SB3 SubprocVecEnv", ratio(*rates.values()), 4)
+
+
+class _Curve(BaseCallback):
+    """Records each episode's return against the step count, and stops once the last 20 average `goal`."""
+
+    def __init__(self, goal=np.inf):
+        super().__init__()
+        self.goal, self.steps, self.returns = goal, [], []
+
+    def _on_step(self):
+        for info in self.locals["infos"]:
+            if "episode" in info:
+                self.steps.append(self.num_timesteps)
+                self.returns.append(info["episode"]["r"])
+        return len(self.returns) < 20 or np.mean(self.returns[-20:]) < self.goal
+
+
+def time_to_solve(report):
+    """Wall time until the last 20 episodes of uneven CartPole average 475. Start-up is not counted."""
+    n_envs, seeds, limit = (2, 1, 64) if report.quick else (16, 3, 300_000)
+    times = {"AsyncPPO": [], "PPO on SB3 SubprocVecEnv": []}
+    for seed in range(seeds):
+        for label, kind, backend in zip(times, (AsyncPPO, PPO), ("vecenv SubprocVecEnv", "SB3 SubprocVecEnv")):
+            with closing(make(backend, uneven_cartpole, n_envs)) as venv:
+                model, start = kind("MlpPolicy", venv, seed=seed, **_PPO), time.perf_counter()
+                model.learn(limit, _Curve(475))
+                times[label].append(time.perf_counter() - start)
+                if model.num_timesteps >= limit and not report.quick:
+                    print(f"  {label} did not reach 475 in {limit:,} steps with seed {seed}; its time is a lower bound.")
+    report.table("Time to reach 475", "s", times)
+    report.target("AsyncPPO's time / PPO's", median(times["AsyncPPO"]) / median(times["PPO on SB3 SubprocVecEnv"]), at_most=0.5)
+
+
+def curves(report):
+    """Return against samples, over 5 seeds. With a process each, steps arrive in no fixed order."""
+    sac = {"learning_rate": 1e-3, "gradient_steps": 2, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}, "device": "cpu"}
+    for env_id, n_envs, steps, kinds, settings in [("CartPole-v1", 8, 40_000, (PPO, AsyncPPO), _PPO), ("Pendulum-v1", 4, 12_000, (SAC, AsyncSAC), sac)]:
+        steps, seeds = (800, 1) if report.quick else (steps, 5)
+        grid = np.linspace(steps / 10, steps, 19)
+        results = {}
+        for kind in kinds:
+            for seed in range(seeds):
+                with vecenv.make_vec_env(env_id, n_envs, vec_env_cls=partial(vecenv.SubprocVecEnv, n_workers=n_envs)) as venv:
+                    kind("MlpPolicy", venv, seed=seed, **settings).learn(steps + 2 * n_envs * 8, curve := _Curve())
+                recent = [np.mean(curve.returns[max(i - 7, 0) : i + 1]) for i in range(len(curve.returns))]
+                results.setdefault(kind.__name__, []).append(np.interp(grid, curve.steps, recent).tolist())
+        report.curves[env_id] = {"steps": grid.tolist(), "returns": results}
+        report.table(f"{env_id}: mean of the learning curve", "return", {k: np.mean(v, 1).tolist() for k, v in results.items()})
+        report.table(f"{env_id}: after {steps:,} steps", "return", {k: [run[-1] for run in v] for k, v in results.items()})

@@ -1,0 +1,42 @@
+"""From 1 to 256 environments, and with fewer cores than workers."""
+
+import os
+from contextlib import ExitStack
+
+from benchmarks.contenders import make, timed
+from benchmarks.timing import interleave, ratio
+from benchmarks.workloads import WORKLOADS
+
+_CARTPOLE = WORKLOADS["CartPole"][0]
+
+
+def sizes(report):
+    """CartPole with no layers, at each size."""
+    counts = (1, 2, 4) if report.quick else (1, 2, 4, 16, 64, 160, 256)
+    names = ("SB3 DummyVecEnv", "vecenv DummyVecEnv", "vecenv SubprocVecEnv", "vecenv auto")
+    with ExitStack() as stack:
+        runs = {f"{name} x {n}": timed(stack, make(name, _CARTPOLE, n)) for name in names for n in counts}
+        rates = interleave(runs, report.rounds, report.seconds / 2)
+    report.table("CartPole at each size, no layers", "steps/s", rates)
+    worst = min(ratio(rates[f"vecenv DummyVecEnv x {n}"], rates[f"SB3 DummyVecEnv x {n}"]) for n in counts)
+    report.target("DummyVecEnv / SB3's, at its worst size", worst, 1)
+    small, large = (2, 4) if report.quick else (16, 160)
+    for name in names[1:]:
+        growth = ratio(rates[f"{name} x {small}"], rates[f"{name} x {large}"])
+        report.target(f"{name}: cost of a step at {large} / at {small}", growth, at_most=1)
+
+
+def one_core(report):
+    """Every process pinned to one core."""
+    if not hasattr(os, "sched_setaffinity"):
+        print("\nNot measured: this system cannot pin a process to one core.")
+        return
+    n_envs = 2 if report.quick else 16
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {min(cores)})
+        runs = {name: timed(stack, make(name, _CARTPOLE, n_envs)) for name in ("SB3 SubprocVecEnv", "vecenv SubprocVecEnv")}
+        runs["vecenv, a process each"] = timed(stack, make("vecenv SubprocVecEnv", _CARTPOLE, n_envs, n_workers=n_envs))
+        rates = interleave(runs, report.rounds, report.seconds)
+    report.table(f"CartPole x {n_envs} on one core, no layers", "steps/s", rates)
+    report.target("one core: a process each / SB3's", ratio(rates["vecenv, a process each"], rates["SB3 SubprocVecEnv"]), 1)

@@ -1,0 +1,43 @@
+"""Keeps each shard on a core of its own, on Linux.
+
+Between steps torch's threads spin, so the kernel sees no idle core and wakes a worker on the caller's. The
+two then run in turn. So every worker is pinned away from the caller, wherever that currently is. If there
+is a worker for every core, the last to be woken gets the caller's, as the caller then only waits.
+"""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+
+class Pinning:
+    """The cores of `workers`, in their order; the last core is the caller's."""
+
+    def __init__(self, workers: Sequence[Any], cores: list[int]) -> None:
+        self._workers, self._cores = workers, cores
+        self._current_core = ctypes.CDLL(None).sched_getcpu
+        for worker in workers:
+            self.apply(worker)
+
+    @classmethod
+    def for_shards(cls, workers: Sequence[Any], n_shards: int) -> "Pinning | None":
+        """Pin only with one shard for each core. Other runs on the machine then load every core alike."""
+        if hasattr(os, "sched_setaffinity") and n_shards == len(cores := os.sched_getaffinity(0)) > 1:
+            return cls(workers, sorted(cores))
+        return None
+
+    def follow_caller(self) -> None:
+        """If the caller has moved to a worker's core, swap the two."""
+        cores, core = self._cores, self._current_core()
+        if core != cores[-1] and core in cores:
+            position = cores.index(core)
+            cores[position], cores[-1] = cores[-1], core
+            for worker in (self._workers[position], *self._workers[len(cores) - 1 :]):
+                self.apply(worker)
+
+    def apply(self, worker: Any) -> None:
+        """Pin one worker's current process."""
+        with suppress(OSError):
+            os.sched_setaffinity(worker.process.pid, {self._cores[self._workers.index(worker)]})
