@@ -70,7 +70,7 @@ class Backend(VecEnv):
         try:
             place(scheduler, n_workers, inline)
             [(space, action_space, metadata)] = scheduler.call([0], ("the reading of its spaces", calls.describe, ()))
-            scheduler.allocate(space)
+            scheduler.allocate(space, action_space)
             if on_failure == "restart" or restart_interval is not None:
                 scheduler.restarts = Restarts(space, n_envs, on_failure == "restart", max_restarts, restart_interval)
             self.num_envs = n_envs

@@ -21,8 +21,11 @@ class Stacker:
         self.stacked_shape, self.history_shape = self._shape(n_stack), self._shape(self.depth)
         # Seen as (rows * outer, depth, inner), both channel orders are the same thing.
         self._inner = math.prod(shape[self.axis :])
-        # NumPy copies short runs slowly, so have it see each run as one item.
-        self._run = np.dtype((np.void, self._inner * self.dtype.itemsize)) if self._inner > 1 else self.dtype
+        width = shape[self.axis]
+        self._newest = (*[slice(None)] * (self.axis + 1), slice(-width, None))
+        self._older = (*[slice(None)] * self.axis, slice(None, -width))
+        # NumPy copies many short runs, such as RGB pixels, slowly. So have it see each run as one item.
+        self._run = np.dtype((np.void, self._inner * self.dtype.itemsize)) if self.axis and self._inner > 1 else None
 
     def _shape(self, n_frames: int) -> tuple[int, ...]:
         return tuple(length * n_frames if axis == self.axis else length for axis, length in enumerate(self.shape))
@@ -33,17 +36,19 @@ class Stacker:
 
     def push(self, history: np.ndarray, frames: np.ndarray) -> np.ndarray:
         """Return a fresh history with `frames` added and the oldest dropped."""
-        frames = np.ascontiguousarray(frames, self.dtype)
         new = np.empty(history.shape, self.dtype)
         # Shifting the flat buffer is one memcpy. What spills over between pixels is overwritten next.
-        flat = new.reshape(-1)
-        flat[: -self._inner] = history.reshape(-1)[self._inner :]
-        flat.view(self._run)[self.depth - 1 :: self.depth] = frames.reshape(-1).view(self._run)
+        flat = new.ravel()
+        flat[: -self._inner] = history.ravel()[self._inner :]
+        if self._run is None:
+            new[self._newest] = frames
+        else:
+            flat.view(self._run)[self.depth - 1 :: self.depth] = np.ascontiguousarray(frames, self.dtype).ravel().view(self._run)
         return new
 
     def forget(self, history: np.ndarray, row: int, padding: float = 0.0) -> None:
         """In place, blank all but the newest frame of a row whose episode has just begun."""
-        history[row].reshape(-1, self.depth, self._inner)[:, :-1] = padding
+        history[row][self._older] = padding
 
     def stacked(self, history: np.ndarray) -> np.ndarray:
         """Return what the policy sees. With no stride that is `history` itself."""
@@ -54,10 +59,8 @@ class Stacker:
 
     def with_newest(self, history: np.ndarray, row: int, frame: Any) -> np.ndarray:
         """Return one row's stack with `frame` as its newest, in a dtype that holds both, as SB3 does."""
-        frame = np.asarray(frame)
-        stack = self.stacked(history[row : row + 1])[0].astype(np.promote_types(self.dtype, frame.dtype))
-        stack.reshape(-1, self.n_stack, self._inner)[:, -1] = frame.reshape(-1, self._inner)
-        return stack
+        older = (history[row] if self.n_offset == 1 else self.stacked(history[row : row + 1])[0])[self._older]
+        return np.concatenate((older, np.asarray(frame).reshape(self.shape)), self.axis)
 
     def tile(self, frame: np.ndarray) -> np.ndarray:
         """Return a stack of copies of one frame, such as its mean."""
@@ -91,7 +94,7 @@ class FrameHistory:
         stacks = {}
         for key, stacker in self.stackers.items():
             kept = self.histories[key]
-            history = stacker.push(kept[rows], observations if key is None else observations[key])
+            history = stacker.push(kept if rows is ... else kept[rows], observations if key is None else observations[key])
             for position in starts:
                 if position in terminals:
                     if key is None:

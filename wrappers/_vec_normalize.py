@@ -170,6 +170,8 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
     def normalize_obs(self, obs: Any) -> Any:
         """Return `obs`, of any batch shape, normalized by the current statistics. Neither is changed."""
+        if self.norm_obs and type(obs) is np.ndarray:
+            return self._normalize_part(obs, self.obs_rms, None)
         return self._each_part(obs, self._normalize_part)
 
     def unnormalize_obs(self, obs: Any) -> Any:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 _HEADER = struct.Struct("<HIQ")  # a mark, the message's number, its length
+_HEADER_SIZE = _HEADER.size
 _MARK = 0x7665
 _CHUNK = 1 << 16
 _yield_core = getattr(os, "sched_yield", lambda: None)
@@ -74,10 +75,10 @@ class Channel:
             if not (spin and readable) and not poll(seconds and seconds * 1000):
                 return None
             data = self._read()
-            if not self._inbox and len(data) >= _HEADER.size:
+            if not self._inbox and len(data) >= _HEADER_SIZE:
                 mark, number, length = _HEADER.unpack_from(data)
-                if length == len(data) - _HEADER.size and mark == _MARK:
-                    return number, data[_HEADER.size :]
+                if length == len(data) - _HEADER_SIZE and mark == _MARK:
+                    return number, data[_HEADER_SIZE :]
             self._inbox += data
 
     def read_text(self, seconds: float) -> str:
@@ -100,15 +101,15 @@ class Channel:
         raise EOFError
 
     def _unqueue(self) -> tuple[int, bytes] | None:
-        if len(self._inbox) < _HEADER.size:
+        if len(self._inbox) < _HEADER_SIZE:
             return None
         mark, number, length = _HEADER.unpack_from(self._inbox)
         if mark != _MARK:
             raise EOFError("an interrupt tore a message")
-        end = _HEADER.size + length
+        end = _HEADER_SIZE + length
         if len(self._inbox) < end:
             return None
-        payload = bytes(self._inbox[_HEADER.size : end])
+        payload = bytes(self._inbox[_HEADER_SIZE : end])
         del self._inbox[:end]
         return number, payload
 

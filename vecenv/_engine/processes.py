@@ -1,6 +1,7 @@
 """The transport to worker processes on this machine: rows in shared memory, the rest over a socket."""
 
 import logging
+import math
 import signal
 import socket
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 
 from vecenv._engine.channel import Channel, wait_for_any
@@ -19,7 +21,7 @@ from vecenv._engine.rows import Rows, shared_size
 from vecenv._engine.serve import GRACE_SECONDS, MAY_SPIN
 from vecenv._engine.shard import EnvFn, Reply
 from vecenv._engine.shared_memory import SharedMemory
-from vecenv._engine.wire import decode_reply, encode_command
+from vecenv._engine.wire import decode_reply, encode_command, encode_shared_step
 from vecenv._engine.worker import CLOSE_SECONDS, Transport, Worker
 from vecenv._errors import WorkerDiedError, name_envs
 
@@ -120,7 +122,10 @@ class ProcessWorker(Worker):
         self._send("load", self.indices, (self._transport.launcher.pickled_env_fns(self.indices),))
 
     def _send(self, command: str, targets: Sequence[int], args: tuple[Any, ...]) -> None:
-        data = encode_command(command, targets, args)
+        self.send_encoded(encode_command(command, targets, args))
+
+    def send_encoded(self, data: bytes) -> None:
+        """Send a command, which supersedes any that is unanswered."""
         self._number = (self._number + 1) % MAY_SPIN | self._transport.spin_flag
         self._reply = None
         try:
@@ -155,6 +160,9 @@ class ProcessTransport(Transport):
         self.workers: list[ProcessWorker] = []
         self.close_seconds = CLOSE_SECONDS if timeout is None else timeout
         self.spin_flag, self.last_reply, self._cores_suffice = 0, 0.0, False
+        self._action_room: tuple[Any, int] | None = None
+        self._actions: np.ndarray | None = None
+        self._step_messages: list[bytes] = []
         self.pinning: Pinning | None = None
         self.memory = SharedMemory()
         try:
@@ -171,14 +179,17 @@ class ProcessTransport(Transport):
         self.workers.append(ProcessWorker(indices, self))
         return self.workers[-1]
 
-    def allocate(self, space: Space, n_envs: int) -> Rows:
+    def allocate(self, space: Space, action_space: Space, n_envs: int) -> Rows:
         # Spinning pays only while it keeps no other process from a core.
         self._cores_suffice = len(self.workers) <= usable_cores() > 1
         for worker in self.workers:
             worker.spin = _SPIN_SECONDS if self._cores_suffice else 0.0
         if size := shared_size(space, n_envs):
             try:
-                return Rows(space, n_envs, self.memory.allocate(size))
+                # Actions keep the dtype that they come in, so leave room for the widest.
+                memory = self.memory.allocate(size + n_envs * math.prod(action_space.shape or ()) * 8)
+                self._action_room = memory, size
+                return Rows(space, n_envs, memory)
             except OSError as error:
                 _log.warning("No room for %d bytes of shared memory (%s); observations will be pickled.", size, error)
         return Rows(space, n_envs)
@@ -189,11 +200,33 @@ class ProcessTransport(Transport):
             # With a core to itself the caller holds on to it, or one of torch's spinning threads moves in.
             worker.channel.polite = not (self.pinning and n_shards > len(self.workers))
 
-    def before_step(self) -> None:
+    def start_step(self, workers: Sequence[ProcessWorker], actions: Any) -> None:
+        now = time.monotonic()
         if self._cores_suffice:
-            self.spin_flag = MAY_SPIN if time.monotonic() - self.last_reply < _BRIEF_ABSENCE_SECONDS else 0
+            self.spin_flag = MAY_SPIN if now - self.last_reply < _BRIEF_ABSENCE_SECONDS else 0
         if self.pinning:
             self.pinning.follow_caller()
+        shared = self._actions
+        if type(actions) is not np.ndarray or shared is None or (actions.shape, actions.dtype) != (shared.shape, shared.dtype):
+            shared = self._share_actions(workers, actions)
+            if shared is None:
+                return super().start_step(workers, actions)
+        # The hot path: one copy for all the actions, and a ready-made message for each worker.
+        shared[...] = actions
+        for worker, message in zip(workers, self._step_messages):
+            worker.send_encoded(message)
+            worker.command, worker.targets, worker.since = "step", worker.indices, now
+
+    def _share_actions(self, workers: Sequence[ProcessWorker], actions: Any) -> np.ndarray | None:
+        """Lay out the shared memory for actions like these, if they are plain numbers and fit."""
+        if not (self._action_room and type(actions) is np.ndarray and actions.dtype.kind in "biuf"):
+            return None
+        memory, offset = self._action_room
+        if not 0 < actions.nbytes <= len(memory) - offset:
+            return None
+        self._step_messages = [encode_shared_step(worker.indices, actions, offset) for worker in workers]
+        self._actions = np.ndarray(actions.shape, actions.dtype, memory, offset)
+        return self._actions
 
     def wait(self, workers: Sequence[ProcessWorker], seconds: float) -> None:
         wait_for_any([worker.channel for worker in workers], seconds)
@@ -212,5 +245,6 @@ class ProcessTransport(Transport):
                 if worker._finish(start + seconds + 0.25 - time.monotonic()):
                     _log.warning("Killed the process of %s: not closed after %g s.", name_envs(worker.indices), seconds)
         finally:
+            self._action_room = self._actions = None
             self.launcher.close()
             self.memory.close()

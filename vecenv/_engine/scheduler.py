@@ -43,10 +43,10 @@ class Scheduler:
         self._answers: dict[Worker, Any] = {}  # replies to anything but a step
         self._dead: dict[Worker, tuple[type[Exception], str]] = {}
 
-    def allocate(self, space: Space) -> None:
+    def allocate(self, space: Space, action_space: Space) -> None:
         """Create the rows, and point every shard at them."""
         n_envs = len(self.everyone)
-        self.rows = self.transport.allocate(space, n_envs) if self.transport else Rows(space, n_envs)
+        self.rows = self.transport.allocate(space, action_space, n_envs) if self.transport else Rows(space, n_envs)
         for worker in self.workers:
             worker.attach(space, self.rows)
 
@@ -56,12 +56,13 @@ class Scheduler:
             self.send(actions, self.everyone)
             return
         self.expected = self.everyone
-        if self.transport:
-            self.transport.before_step()
         try:
-            for worker in self.workers:
-                indices = worker.indices
-                worker.submit("step", indices, actions[indices.start : indices.stop])
+            remote = self.workers
+            if isinstance(first := remote[0], InlineWorker):
+                first.submit("step", first.indices, actions[: first.indices.stop])
+                remote = remote[1:]
+            if self.transport:
+                self.transport.start_step(remote, actions)
         except BaseException:
             self._abandon()
             raise

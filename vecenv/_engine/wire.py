@@ -42,8 +42,15 @@ def encode_command(command: str, indices: Sequence[int], args: tuple[Any, ...]) 
     return pickle.dumps((command, where, dump_command(args)), 5)
 
 
+def encode_shared_step(indices: range, actions: np.ndarray, offset: int) -> bytes:
+    """A step whose actions lie at `offset` in the shared memory. The same bytes serve step after step."""
+    return pickle.dumps(("step shared", (indices.start, indices.stop), (actions.shape, actions.dtype.str, offset)), 5)
+
+
 def decode_reply(data: bytes, indices: Sequence[int], rows: Rows | None) -> Reply:
     """The caller's half of a reply. Rows that came in the message are stored in `rows`."""
+    if not data:
+        return [{"TimeLimit.truncated": False} for _ in indices], {}, []
     values, reset_infos, failures, packed, exported = loads(data)
     for info, key, code in packed:
         info[key] = _UNPACKERS[code](info[key])
@@ -61,12 +68,30 @@ class Host:
     def __init__(self, inherited: Mapping[int, EnvFn] | None = None) -> None:
         self._env_fns = dict(inherited or {})
         self.shard = Shard(0, self._env_fns, remote=True)
+        self._memory: Any = None
+        self._shared_step = b""
+        self._shared_actions: Any = None
 
     def execute(self, data: bytes) -> bytes:
         """Run one command, and return the encoded reply."""
+        if data == self._shared_step:
+            indices, actions = self._shared_actions
+            values, reset_infos, failures = reply = self.shard.step(indices, actions.copy())
+            if not (reset_infos or failures):
+                for info in values:
+                    if len(info) != 1 or info["TimeLimit.truncated"] is not False or type(info) is not dict:
+                        break
+                else:
+                    return b""  # nothing to tell but what is in the rows
+            return self._encode("step", indices, reply)
         command, indices, args = loads(data)
         if type(indices) is tuple:
             indices = range(*indices)
+        if command == "step shared":
+            shape, dtype, offset = args
+            actions = np.ndarray(shape, dtype, self._memory, offset)[indices.start : indices.stop]
+            self._shared_step, self._shared_actions = data, (indices, actions)
+            return self.execute(data)
         if command == "step array":
             command, reply = "step", self.shard.step(indices, _unpack_array(args))
         else:
@@ -75,6 +100,9 @@ class Host:
                 reply = getattr(self if command in ("load", "attach") else self.shard, command)(indices, *args)
             except Exception as error:
                 return dump_reply(([], {}, [Failure(indices[0], f"the unpacking of {command}()", error)], (), None))
+        return self._encode(command, indices, reply)
+
+    def _encode(self, command: str, indices: Sequence[int], reply: Reply) -> bytes:
         values, reset_infos, failures = reply
         packed = []
         if command == "step":
@@ -112,7 +140,8 @@ class Host:
 
     def attach(self, indices: Sequence[int], space: Any, n_envs: int, handle: Any) -> Reply:
         """Set up the rows: in the shared memory `handle`, or privately if that is None."""
-        self.shard.rows = Rows(space, n_envs, attach(handle) if handle else None)
+        self._memory = attach(handle) if handle else None
+        self.shard.rows = Rows(space, n_envs, self._memory)
         return [], {}, []
 
 

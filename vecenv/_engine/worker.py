@@ -77,10 +77,12 @@ class Transport(ABC):
     def pin(self, n_shards: int) -> None:  # noqa: B027
         """Give each worker a core of its own, if there is one shard for each core."""
 
-    def before_step(self) -> None:  # noqa: B027
-        """Called just before every worker is woken, in order."""
+    def start_step(self, workers: Sequence[Any], actions: Any) -> None:
+        """Give each of its `workers`, which are all that it has, its share of `actions`."""
+        for worker in workers:
+            worker.submit("step", worker.indices, actions[worker.indices.start : worker.indices.stop])
 
-    def allocate(self, space: Space, n_envs: int) -> Rows:
+    def allocate(self, space: Space, action_space: Space, n_envs: int) -> Rows:
         """Return the caller's rows, once every worker has been launched."""
         return Rows(space, n_envs)
 
