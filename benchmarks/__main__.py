@@ -12,18 +12,38 @@ from benchmarks import asynchronous, cluster, footprint, plots, scaling, soak, s
 from benchmarks.timing import Report
 from benchmarks.workloads import WORKLOADS
 
-_SPEED = [stepping.layers, stepping.peers, scaling.sizes, scaling.one_core, footprint.startup, footprint.memory, training.ppo]
-_OTHERS = [training.export, asynchronous.collector, asynchronous.time_to_solve, asynchronous.curves, cluster.ray, soak.faults, soak.leaks]
+_SPEED = [
+    stepping.layers,
+    stepping.peers,
+    scaling.sizes,
+    scaling.one_core,
+    footprint.startup,
+    footprint.memory,
+    training.ppo,
+]
+_OTHERS = [
+    training.export,
+    asynchronous.collector,
+    asynchronous.time_to_solve,
+    asynchronous.curves,
+    cluster.ray,
+    soak.faults,
+    soak.leaks,
+]
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 
 def main():
     listing = "\n".join(f"  {name:15}{section.__doc__}" for name, section in SECTIONS.items())
-    parser = argparse.ArgumentParser("python -m benchmarks", epilog=f"sections:\n{listing}", formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", epilog=f"sections:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("sections", nargs="*", help="which to run (default: all)")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=(), help="for `layers` and `peers`")
     parser.add_argument("--quick", action="store_true", help="only check that the benchmarks run")
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the folder for the JSON and the plots")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/benchmarks"), help="the folder for the JSON and the plots"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")

@@ -16,14 +16,25 @@ from benchmarks.workloads import uneven_cartpole
 from vecenv.rollout import AsyncPPO, AsyncSAC, RolloutCollector
 
 # rl-zoo3's settings for CartPole, less its schedules.
-_PPO = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8, "learning_rate": 1e-3, "device": "cpu"}
+_PPO = {
+    "n_steps": 32,
+    "batch_size": 256,
+    "n_epochs": 20,
+    "gamma": 0.98,
+    "gae_lambda": 0.8,
+    "learning_rate": 1e-3,
+    "device": "cpu",
+}
 
 
 def collector(report):
     """The same untrained policy chooses the actions for both."""
     n_envs, rounds, seconds = (2, 1, 0.3) if report.quick else (16, 5, 4)
     with ExitStack() as stack:
-        stock, ours = (stack.enter_context(closing(make(name, uneven_cartpole, n_envs))) for name in ("SB3 SubprocVecEnv", "vecenv SubprocVecEnv"))
+        stock, ours = (
+            stack.enter_context(closing(make(name, uneven_cartpole, n_envs)))
+            for name in ("SB3 SubprocVecEnv", "vecenv SubprocVecEnv")
+        )
         model = PPO("MlpPolicy", ours, seed=0, device="cpu")
         gatherer = stack.enter_context(RolloutCollector(ours, model, fragment_length=8))
         latest = [stock.reset()]
@@ -72,24 +83,43 @@ def time_to_solve(report):
                 model.learn(limit, _Curve(475))
                 times[label].append(time.perf_counter() - start)
                 if model.num_timesteps >= limit and not report.quick:
-                    print(f"  {label} did not reach 475 in {limit:,} steps with seed {seed}; its time is a lower bound.")
+                    print(
+                        f"  {label} did not reach 475 in {limit:,} steps with seed {seed}; its time is a lower bound."
+                    )
     report.table("Time to reach 475", "s", times)
-    report.target("AsyncPPO's time / PPO's", median(times["AsyncPPO"]) / median(times["PPO on SB3 SubprocVecEnv"]), at_most=0.5)
+    report.target(
+        "AsyncPPO's time / PPO's", median(times["AsyncPPO"]) / median(times["PPO on SB3 SubprocVecEnv"]), at_most=0.5
+    )
 
 
 def curves(report):
     """Return against samples, over 5 seeds. With a process each, steps arrive in no fixed order."""
-    sac = {"learning_rate": 1e-3, "gradient_steps": 2, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}, "device": "cpu"}
-    for env_id, n_envs, steps, kinds, settings in [("CartPole-v1", 8, 40_000, (PPO, AsyncPPO), _PPO), ("Pendulum-v1", 4, 12_000, (SAC, AsyncSAC), sac)]:
+    sac = {
+        "learning_rate": 1e-3,
+        "gradient_steps": 2,
+        "batch_size": 128,
+        "policy_kwargs": {"net_arch": [64, 64]},
+        "device": "cpu",
+    }
+    for env_id, n_envs, steps, kinds, settings in [
+        ("CartPole-v1", 8, 40_000, (PPO, AsyncPPO), _PPO),
+        ("Pendulum-v1", 4, 12_000, (SAC, AsyncSAC), sac),
+    ]:
         steps, seeds = (800, 1) if report.quick else (steps, 5)
         grid = np.linspace(steps / 10, steps, 19)
         results = {}
         for kind in kinds:
             for seed in range(seeds):
-                with vecenv.make_vec_env(env_id, n_envs, vec_env_cls=partial(vecenv.SubprocVecEnv, n_workers=n_envs)) as venv:
+                with vecenv.make_vec_env(
+                    env_id, n_envs, vec_env_cls=partial(vecenv.SubprocVecEnv, n_workers=n_envs)
+                ) as venv:
                     kind("MlpPolicy", venv, seed=seed, **settings).learn(steps + 2 * n_envs * 8, curve := _Curve())
                 recent = [np.mean(curve.returns[max(i - 7, 0) : i + 1]) for i in range(len(curve.returns))]
                 results.setdefault(kind.__name__, []).append(np.interp(grid, curve.steps, recent).tolist())
         report.curves[env_id] = {"steps": grid.tolist(), "returns": results}
-        report.table(f"{env_id}: mean of the learning curve", "return", {k: np.mean(v, 1).tolist() for k, v in results.items()})
-        report.table(f"{env_id}: after {steps:,} steps", "return", {k: [run[-1] for run in v] for k, v in results.items()})
+        report.table(
+            f"{env_id}: mean of the learning curve", "return", {k: np.mean(v, 1).tolist() for k, v in results.items()}
+        )
+        report.table(
+            f"{env_id}: after {steps:,} steps", "return", {k: [run[-1] for run in v] for k, v in results.items()}
+        )

@@ -45,24 +45,36 @@ def ray(report):
     with RayVecEnv([_CARTPOLE] * n_envs) as packed:  # keeps the one Ray running throughout
         with ExitStack() as stack:
             packed.reset()
-            runs = {"RayVecEnv": stepper(packed.step, packed.action_space, n_envs), "an actor each": _plain(stack, packed.action_space, n_envs)}
+            runs = {
+                "RayVecEnv": stepper(packed.step, packed.action_space, n_envs),
+                "an actor each": _plain(stack, packed.action_space, n_envs),
+            }
             rates = interleave(runs, report.rounds, report.seconds)
         report.table(f"CartPole x {n_envs} on Ray", "steps/s", rates)
         report.target("RayVecEnv / an actor each", ratio(*rates.values()), 4)
 
         with ExitStack() as stack:
             counts = [count for count in (1, 2, 4, 8) if count <= most]
-            runs = {f"{n} actors": timed(stack, RayVecEnv([partial(Sleeper, 0.01)] * 4 * n, n_workers=n)) for n in counts}
+            runs = {
+                f"{n} actors": timed(stack, RayVecEnv([partial(Sleeper, 0.01)] * 4 * n, n_workers=n)) for n in counts
+            }
             rates = interleave(runs, report.rounds, report.seconds * 2)
         report.table("10 ms waits, 4 environments to an actor", "steps/s", rates)
         report.target(f"{most} actors / linear", ratio(rates[f"{most} actors"], rates["1 actors"]) / most, 0.8)
 
         with ExitStack() as stack:
-            shapes = {"1 actor x 1": (Episodic, 1, 1), f"{most} actors x 1": (Episodic, most, 1), "1 actor x 128": (Episodic, 1, 128), "1 actor x 128 frames": (Pixels, 1, 128)}
+            shapes = {
+                "1 actor x 1": (Episodic, 1, 1),
+                f"{most} actors x 1": (Episodic, most, 1),
+                "1 actor x 128": (Episodic, 1, 128),
+                "1 actor x 128 frames": (Pixels, 1, 128),
+            }
             runs = {
                 name: timed(stack, RayVecEnv([kind] * actors * each, n_workers=actors))
                 for name, (kind, actors, each) in shapes.items()
             }
             rates = interleave(runs, report.rounds, report.seconds)
-        times = {name: [shapes[name][1] * shapes[name][2] / rate * 1e6 for rate in values] for name, values in rates.items()}
+        times = {
+            name: [shapes[name][1] * shapes[name][2] / rate * 1e6 for rate in values] for name, values in rates.items()
+        }
         report.table("One step() of environments that cost nothing", "µs", times)

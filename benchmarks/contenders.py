@@ -1,7 +1,9 @@
 """vecenv and its peers, each set up to step the same environments."""
 
+import mmap
+import multiprocessing
 import warnings
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import gymnasium as gym
 from stable_baselines3.common import env_util
@@ -33,7 +35,7 @@ def timed(stack, venv):
     return stepper(venv.step, venv.action_space, venv.num_envs)
 
 
-def bare_loop(stack, factory, n_envs):
+def _bare_step(stack, factory, n_envs):
     """Steps and resets, and nothing else. Every Python contender has SB3's Monitor on, so this has too."""
     envs = [stack.enter_context(Monitor(factory())) for _ in range(n_envs)]
     for seed, env in enumerate(envs):
@@ -45,11 +47,52 @@ def bare_loop(stack, factory, n_envs):
             if result[2] or result[3]:
                 env.reset()
 
-    return stepper(step, envs[0].action_space, n_envs)
+    return step
+
+
+def bare_loop(stack, factory, n_envs):
+    return stepper(_bare_step(stack, factory, n_envs), factory().action_space, n_envs)
+
+
+def lockstep(stack, factory, n_envs):
+    """A bare loop on each of two cores, which only wait for each other: the best that any blocking step() can do."""
+    context = multiprocessing.get_context("fork")
+    wake, turns = context.Semaphore(0), memoryview(mmap.mmap(-1, 256)).cast("q")
+    space = factory().action_space
+
+    def second_half():
+        space.seed(1)
+        step, actions = _bare_step(ExitStack(), factory, n_envs // 2), [space.sample() for _ in range(997 + n_envs)]
+        while wake.acquire():
+            while turns[0] >= 0:
+                if turns[0] > turns[16]:
+                    step(actions[turns[0] % 997 :][: n_envs // 2])
+                    turns[16] += 1
+
+    def step(actions):
+        turns[0] += 1
+        first_half(actions)
+        while turns[16] < turns[0]:
+            pass
+
+    def run(seconds):
+        turns[0] = turns[16]
+        wake.release()
+        rate = timer(seconds)
+        turns[0] = -1
+        return rate
+
+    (helper := context.Process(target=second_half, daemon=True)).start()
+    stack.callback(helper.join)
+    stack.callback(helper.kill)
+    first_half, timer = _bare_step(stack, factory, n_envs // 2), stepper(step, space, n_envs)
+    return run
 
 
 def gymnasium(stack, kind, factory, n_envs):
-    envs = stack.enter_context(closing(kind([lambda: Monitor(factory())] * n_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)))
+    envs = stack.enter_context(
+        closing(kind([lambda: Monitor(factory())] * n_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP))
+    )
     envs.reset(seed=0)
     return stepper(envs.step, envs.single_action_space, n_envs)
 

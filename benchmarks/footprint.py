@@ -40,14 +40,18 @@ def _start_once(name, n_envs, idle_seconds):
 
 def _in_a_new_process(*args):
     code = f"from benchmarks.footprint import _start_once; _start_once(*{args!r})"
-    return json.loads(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True, timeout=300).stdout)
+    return json.loads(
+        subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True, timeout=300).stdout
+    )
 
 
 def startup(report):
     """A process for each of 16 CartPoles, from a fresh caller. Helper processes count too."""
     n_envs, rounds, idle_seconds = (2, 1, 0.1) if report.quick else (16, 3, 5)
     names = ("vecenv SubprocVecEnv", "SB3 SubprocVecEnv")
-    results = interleave({name: partial(_in_a_new_process, name, n_envs, idle_seconds) for name in names}, rounds, warm_up=False)
+    results = interleave(
+        {name: partial(_in_a_new_process, name, n_envs, idle_seconds) for name in names}, rounds, warm_up=False
+    )
     for column, (what, unit) in enumerate([("start-up", "s"), ("memory", "MB of PSS"), ("idle", "% of a core")]):
         values = {name: [row[column] for row in rows] for name, rows in results.items()}
         report.table(f"{n_envs} workers: {what}", unit, values)
@@ -69,5 +73,9 @@ def memory(report):
             for _ in range(calls // 10):
                 venv.step(actions)
             readings.append(_megabytes([psutil.Process(), *psutil.Process().children(recursive=True)]))
-    report.table(f"Memory during {calls:,} calls of step()", "MB of PSS", {"after a tenth": readings[:1], "at the end": readings[-1:]})
+    report.table(
+        f"Memory during {calls:,} calls of step()",
+        "MB of PSS",
+        {"after a tenth": readings[:1], "at the end": readings[-1:]},
+    )
     report.target("growth, MB", readings[-1] - readings[0], at_most=1)

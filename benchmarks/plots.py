@@ -13,11 +13,15 @@ def throughput(tables, path):
     if not tables:
         return
     names = [name for name in next(iter(tables.values())) if all(name in rows for rows in tables.values())]
-    figure, panels = pyplot.subplots(-(-len(tables) // 3), 3, figsize=(11, 4.4), sharey=True, squeeze=False, layout="constrained")
+    figure, panels = pyplot.subplots(
+        -(-len(tables) // 3), 3, figsize=(11, 4.4), sharey=True, squeeze=False, layout="constrained"
+    )
     for panel, (title, rows) in zip(panels.flat, tables.items()):
         medians = np.array([rows[name]["median"] for name in names]) / 1000
         spread = np.abs(np.array([rows[name]["quartiles"] for name in names]).T / 1000 - medians)
-        bars = panel.barh(names, medians, xerr=spread, color=["#1b7f79" if "vecenv" in name else "#a0a4a8" for name in names])
+        bars = panel.barh(
+            names, medians, xerr=spread, color=["#1b7f79" if "vecenv" in name else "#a0a4a8" for name in names]
+        )
         panel.bar_label(bars, fmt="%.3g", padding=3)
         panel.set(title=title, xticks=[], xlim=(0, (medians + spread[1]).max() * 1.2))
         panel.spines[["top", "right", "bottom"]].set_visible(False)

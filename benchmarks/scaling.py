@@ -35,8 +35,12 @@ def one_core(report):
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
         os.sched_setaffinity(0, {min(cores)})
-        runs = {name: timed(stack, make(name, _CARTPOLE, n_envs)) for name in ("SB3 SubprocVecEnv", "vecenv SubprocVecEnv")}
+        runs = {
+            name: timed(stack, make(name, _CARTPOLE, n_envs)) for name in ("SB3 SubprocVecEnv", "vecenv SubprocVecEnv")
+        }
         runs["vecenv, a process each"] = timed(stack, make("vecenv SubprocVecEnv", _CARTPOLE, n_envs, n_workers=n_envs))
         rates = interleave(runs, report.rounds, report.seconds)
     report.table(f"CartPole x {n_envs} on one core, no layers", "steps/s", rates)
-    report.target("one core: a process each / SB3's", ratio(rates["vecenv, a process each"], rates["SB3 SubprocVecEnv"]), 1)
+    report.target(
+        "one core: a process each / SB3's", ratio(rates["vecenv, a process each"], rates["SB3 SubprocVecEnv"]), 1
+    )

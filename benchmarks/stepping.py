@@ -33,18 +33,28 @@ def layers(report, only=()):
             rates = interleave(runs, report.rounds, report.seconds)
         report.table(f"{workload} x {n_envs}, layers on", "steps/s", rates)
         for peer, target in zip(SB3, _SUBPROC_TARGETS.get(workload, ())):
-            report.target(f"{workload}: SubprocVecEnv / {peer}", ratio(rates["vecenv SubprocVecEnv"], rates[peer]), target)
+            report.target(
+                f"{workload}: SubprocVecEnv / {peer}", ratio(rates["vecenv SubprocVecEnv"], rates[peer]), target
+            )
         faster = max((rates[name] for name in SB3), key=median)
-        report.target(f"{workload}: auto / SB3's faster", ratio(rates["vecenv auto"], faster), _AUTO_TARGETS.get(workload, 1))
+        report.target(
+            f"{workload}: auto / SB3's faster", ratio(rates["vecenv auto"], faster), _AUTO_TARGETS.get(workload, 1)
+        )
         if workload == "CartPole":
-            report.target("CartPole: auto / SB3 SubprocVecEnv", ratio(rates["vecenv auto"], rates["SB3 SubprocVecEnv"]), 12)
-            report.target("CartPole: a process each / SB3 SubprocVecEnv", ratio(rates[_EACH], rates["SB3 SubprocVecEnv"]), 3)
+            report.target(
+                "CartPole: auto / SB3 SubprocVecEnv", ratio(rates["vecenv auto"], rates["SB3 SubprocVecEnv"]), 12
+            )
+            report.target(
+                "CartPole: a process each / SB3 SubprocVecEnv", ratio(rates[_EACH], rates["SB3 SubprocVecEnv"]), 3
+            )
 
 
 def peers(report, only=()):
     """Without layers: Gymnasium, EnvPool, Tianshou, and the limit of cores x a bare loop."""
     absent = [name for name in ("envpool", "tianshou") if not importlib.util.find_spec(name)]
-    print(f"\nNot measured: PufferLib (see docs/performance.md){''.join(f', {name} (not installed)' for name in absent)}")
+    print(
+        f"\nNot measured: PufferLib (see docs/performance.md){''.join(f', {name} (not installed)' for name in absent)}"
+    )
     for workload, factory, n_envs, task in _workloads(report, only):
         with ExitStack() as stack:
             runs = {
@@ -52,6 +62,8 @@ def peers(report, only=()):
                 "Gymnasium SyncVectorEnv": contenders.gymnasium(stack, gym.vector.SyncVectorEnv, factory, n_envs),
                 "Gymnasium AsyncVectorEnv": contenders.gymnasium(stack, gym.vector.AsyncVectorEnv, factory, n_envs),
             }
+            if usable_cores() == 2 and workload in ("HalfCheetah", "Pong"):
+                runs["bare loops in lockstep, two cores"] = contenders.lockstep(stack, factory, n_envs)
             if "tianshou" not in absent:
                 runs["Tianshou ShmemVectorEnv"] = contenders.tianshou(stack, factory, n_envs)
             runs |= {name: timed(stack, make(name, factory, n_envs)) for name in ("vecenv DummyVecEnv", "vecenv auto")}

@@ -46,7 +46,9 @@ def ppo(report):
         rates = interleave(runs, -(-report.rounds // 2))
     report.table(f"PPO on HalfCheetah x {n_envs}", "steps/s", rates)
     report.table("Share of that time in step()", "%", shares)
-    report.target("PPO: auto / SB3's faster", ratio(rates["vecenv auto"], max((rates[name] for name in SB3), key=median)), 1.25)
+    report.target(
+        "PPO: auto / SB3's faster", ratio(rates["vecenv auto"], max((rates[name] for name in SB3), key=median)), 1.25
+    )
 
 
 def export(report):

@@ -45,7 +45,9 @@ class Pixels(Episodic):
 class RichDict(Episodic):
     """Dict observations, and infos with scalars, text, an array and a nested dict."""
 
-    observation_space = spaces.Dict({key: spaces.Box(-1, 1, (size,)) for key, size in [("goal", 3), ("lidar", 64), ("state", 12)]})
+    observation_space = spaces.Dict(
+        {key: spaces.Box(-1, 1, (size,)) for key, size in [("goal", 3), ("lidar", 64), ("state", 12)]}
+    )
 
     def observe(self):
         return {key: self.np_random.random(part.shape, np.float32) for key, part in self.observation_space.items()}

@@ -75,14 +75,16 @@ class AsyncOffPolicyMixin(OffPolicyAlgorithm):
             raise
         return self
 
-    def collect_rollouts(self, env: VecEnv, *args: Any, action_noise: Any = None, **kwargs: Any) -> RolloutReturn:  # type: ignore[override]
+    def collect_rollouts(self, env: VecEnv, *args: Any, action_noise: Any = None, **kwargs: Any) -> RolloutReturn:
         """Run SB3's loop over the steps as they arrive. Noise is reset here, by environment and not by row."""
         if self._arrivals is None or self._arrivals.venv is not env:
             self._arrivals = _Arrivals(env)
         self._callback = kwargs.get("callback") or args[0]
         return super().collect_rollouts(self._arrivals, *args, **kwargs)
 
-    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    def _sample_action(
+        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
         arrivals = self._arrivals
         assert arrivals
         while len(arrivals.arrived) < n_envs:
@@ -129,7 +131,9 @@ class AsyncOffPolicyMixin(OffPolicyAlgorithm):
             arrivals.arrived.append(_Transition(env_id, *arrivals.actions_in_flight.pop(env_id), *outcome, *stored))
         arrivals.idle = np.concatenate([arrivals.idle, env_ids])
 
-    def _store_transition(self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any) -> None:
+    def _store_transition(
+        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
         assert self._arrivals
         *_, observations, next_observations, raw_rewards = zip(*self._arrivals.group)
         rewards = np.array(raw_rewards) if self._vec_normalize_env else reward

@@ -23,10 +23,14 @@ class AsyncOnPolicyMixin(OnPolicyAlgorithm):
     called once for every `n_envs` steps, in order of arrival; `locals["env_ids"]` says whose they are.
     """
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int) -> bool:
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
         """Fill `rollout_buffer`. Return False if a callback stopped training."""
         if type(rollout_buffer) not in (RolloutBuffer, DictRolloutBuffer):
-            raise TypeError(f"Asynchronous collection cannot fill a {type(rollout_buffer).__name__}. Use the stock algorithm.")
+            raise TypeError(
+                f"Asynchronous collection cannot fill a {type(rollout_buffer).__name__}. Use the stock algorithm."
+            )
         n_envs, inference = env.num_envs, Inference(self.policy, env)
         assert self._last_episode_starts is not None
         observations, starts = copy_of(self._last_obs), self._last_episode_starts.copy()
@@ -75,14 +79,18 @@ class AsyncOnPolicyMixin(OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    def _report_steps(self, group: list[tuple[Any, ...]], callback: BaseCallback, buffer: RolloutBuffer, n_steps: int) -> bool:
+    def _report_steps(
+        self, group: list[tuple[Any, ...]], callback: BaseCallback, buffer: RolloutBuffer, n_steps: int
+    ) -> bool:
         """Show `n_envs` steps to the callbacks, and store the rewards as they leave them."""
         times, env_ids, observed, *outcomes, infos = map(list, zip(*group))
         slots, (rewards, dones) = (times, env_ids), map(np.array, outcomes)
         self.num_timesteps += len(group)
         actions = buffer.actions[slots].reshape(len(group), *(self.action_space.shape or ()))
         shown = {"new_obs": stack(observed), "rewards": rewards, "dones": dones, "infos": infos, "actions": actions}
-        callback.update_locals({**shown, "env_ids": np.array(env_ids), "n_steps": n_steps, "rollout_buffer": buffer, "env": self.env})
+        callback.update_locals(
+            {**shown, "env_ids": np.array(env_ids), "n_steps": n_steps, "rollout_buffer": buffer, "env": self.env}
+        )
         if not callback.on_step():
             return False
         self._update_info_buffer(infos, dones)

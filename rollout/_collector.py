@@ -81,8 +81,7 @@ class RolloutCollector(FragmentSource):
         with self._policy_lock:
             version = self._next_version(version)
             if isinstance(weights, Mapping):
-                network = self._inference.network
-                getattr(network, "policy", network).load_state_dict(weights)
+                self._inference.module.load_state_dict(weights)
             else:
                 state, self._inference = self._inference.state, Inference(weights, self.venv)
                 self._inference.state = state or self._inference.state
@@ -163,8 +162,11 @@ class RolloutCollector(FragmentSource):
             if values is not None and self._denormalize_values:
                 values = np.asarray(self._denormalize_values(values))
             for row, env_id in enumerate(env_ids.tolist()):
-                scores = (None, None) if values is None or log_probs is None else (values[row], log_probs[row])
-                choice = Choice(take(observations, row), actions[row], *scores, starts[row], self._episodes[env_id], version)
+                value, log_prob = (None if scores is None else scores[row] for scores in (values, log_probs))
+                episode_id = self._episodes[env_id]
+                choice = Choice(
+                    take(observations, row), actions[row], value, log_prob, starts[row], episode_id, version
+                )
                 self._tracks[env_id].choices.append(choice)
 
     def _receive(self, summary: Summary, everything: bool = False) -> list[tuple[int, Any, bool, dict[str, Any]]]:

@@ -33,7 +33,7 @@ def _all_statistics(normalizer: VecNormalize | None) -> dict[Any, RunningMeanStd
     if normalizer is None:
         return {}
     observed = normalizer.obs_rms if normalizer.norm_obs else {}
-    observed = observed if isinstance(observed, dict) else {None: observed}  # type: ignore[dict-item]
+    observed = observed if isinstance(observed, dict) else {None: observed}
     return {"returns": normalizer.ret_rms, **{("observations", key): part for key, part in observed.items()}}
 
 
@@ -105,7 +105,7 @@ class _CollectorActor:
             if normalizer.norm_obs and isinstance(normalizer.obs_rms, dict):
                 normalizer.obs_rms = {key: _Reporting(part.mean.shape) for key, part in normalizer.obs_rms.items()}
             elif normalizer.norm_obs:
-                normalizer.obs_rms = _Reporting(normalizer.obs_rms.mean.shape)  # type: ignore[union-attr]
+                normalizer.obs_rms = _Reporting(normalizer.obs_rms.mean.shape)
         collector = _Gatherer(venv, policy, **options)
         collector.policy_version = -1
         return collector
@@ -132,7 +132,9 @@ class _CollectorActor:
         n_envs, length = collector.venv.num_envs, collector.fragment_length
         fragments = list(collector.collect(length * n_envs) if length else collector.collect(n_episodes=1))
         moments = {key: part.report() for key, part in statistics.items()}
-        return _Batch(fragments, moments, collector.returns, collector.summary.steps, collector.summary.dropped_abnormal, n_envs)
+        return _Batch(
+            fragments, moments, collector.returns, collector.summary.steps, collector.summary.dropped_abnormal, n_envs
+        )
 
 
 class DistributedCollector(FragmentSource):
@@ -176,7 +178,9 @@ class DistributedCollector(FragmentSource):
         self.restart_counts = [0] * n_collectors
         self._normalizer, self._timeout, self._max_restarts = vec_normalize, timeout, max_restarts
         self._state = CallerState([])
-        self._recipe = cloudpickle.dumps((venv_fn, policy, seed, {"fragment_length": fragment_length, "deterministic": deterministic}))
+        self._recipe = cloudpickle.dumps(
+            (venv_fn, policy, seed, {"fragment_length": fragment_length, "deterministic": deterministic})
+        )
         self._streaks = [0] * n_collectors
         self._blocks, self._next_block = [0] * n_collectors, itertools.count()
         self._pending: dict[Any, tuple[int, float]] = {}  # each request's collector, and its deadline
@@ -232,7 +236,9 @@ class DistributedCollector(FragmentSource):
                         self._replace(index, WorkerDiedError(f"Collector {index} was lost: {str(error).strip()}"))
                 elif time.monotonic() > deadline and not ray.wait([request], timeout=0)[0]:
                     del self._pending[request]
-                    self._replace(index, WorkerTimeoutError(f"Collector {index} gave no answer within {self._timeout} s."))
+                    self._replace(
+                        index, WorkerTimeoutError(f"Collector {index} gave no answer within {self._timeout} s.")
+                    )
         return self._queue.popleft()
 
     def _open(self, index: int, batch: _Batch | Failure) -> None:

@@ -74,7 +74,11 @@ class Fragment:
 
         def describe(value: Any) -> Any:
             if isinstance(value, dict | tuple):
-                return {"dict": {k: describe(v) for k, v in value.items()}} if isinstance(value, dict) else list(map(describe, value))
+                return (
+                    {"dict": {k: describe(v) for k, v in value.items()}}
+                    if isinstance(value, dict)
+                    else list(map(describe, value))
+                )
             if value is None:
                 return None
             name = f"array{len(arrays)}"
@@ -84,7 +88,13 @@ class Fragment:
             return name
 
         fields = {name: describe(value) for name, value in vars(self).items() if name not in ("env_id", "metadata")}
-        header = {"format": FORMAT, "format_version": VERSION, "env_id": int(self.env_id), "metadata": self.metadata, "fields": fields}
+        header = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "env_id": int(self.env_id),
+            "metadata": self.metadata,
+            "fields": fields,
+        }
         stream = io.BytesIO()
         with zipfile.ZipFile(stream, "w") as archive:
             archive.writestr("fragment.json", json.dumps(header))
@@ -105,7 +115,17 @@ class Fragment:
                     data = require("lz4.frame", "lz4", f"Reading {path}").decompress(data)
                 with zipfile.ZipFile(io.BytesIO(data)) as archive:
                     return cls(**_read_fields(archive))
-            except (zipfile.BadZipFile, zlib.error, RuntimeError, LookupError, TypeError, EOFError, OSError, OverflowError, MemoryError) as error:
+            except (
+                zipfile.BadZipFile,
+                zlib.error,
+                RuntimeError,
+                LookupError,
+                TypeError,
+                EOFError,
+                OSError,
+                OverflowError,
+                MemoryError,
+            ) as error:
                 raise ValueError("it is cut short or damaged, or is not a fragment") from error
 
 

@@ -59,7 +59,10 @@ class FragmentSource:
                 fragment = self._next_fragment()
                 now = time.perf_counter()
                 self.summary.seconds, clock = self.summary.seconds + now - clock, now
-                if self.max_staleness is not None and self.policy_version - fragment.policy_version > self.max_staleness:
+                if (
+                    self.max_staleness is not None
+                    and self.policy_version - fragment.policy_version > self.max_staleness
+                ):
                     self.summary.dropped_stale += 1
                     continue
                 steps += len(fragment)

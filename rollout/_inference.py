@@ -46,11 +46,14 @@ class Inference:
         if not (hasattr(policy, "predict") or callable(policy)):
             raise TypeError(f"policy must be an SB3 model or policy, or a function of observations, not {policy!r}.")
         self.policy = policy
-        self.network = policy.policy if isinstance(policy, BaseAlgorithm) else policy
+        self.network: Any = policy.policy if isinstance(policy, BaseAlgorithm) else policy
         self._venv = venv
         self._actor_critic = hasattr(self.network, "predict_values")
-        inner = getattr(self.network, "policy", self.network)
-        self._masked = any(".maskable." in base.__module__ for base in type(inner).__mro__)
+        #: What holds the weights, also inside a `NormalizePolicy`.
+        self.module = self.network
+        while hasattr(self.module, "policy"):
+            self.module = self.module.policy
+        self._masked = any(".maskable." in base.__module__ for base in type(self.module).__mro__)
         #: Arrays with the environments on axis 1, as SB3 has them; None while the policy has shown no state.
         self.state: tuple[np.ndarray, ...] | None = None
         self.clear()
@@ -76,7 +79,9 @@ class Inference:
         if not hasattr(self.policy, "predict"):
             actions = np.asarray(self.policy(observations))
             return Decision(actions, actions)
-        kwargs = {"action_masks": np.stack(self._venv.env_method("action_masks", indices=env_ids))} if self._masked else {}
+        kwargs = (
+            {"action_masks": np.stack(self._venv.env_method("action_masks", indices=env_ids))} if self._masked else {}
+        )
         state = self.state and tuple(part[:, env_ids] for part in self.state)
         with noise_of(self.network, env_ids):
             if self._actor_critic:
@@ -91,7 +96,9 @@ class Inference:
                 kept[:, env_ids] = part
         return decision
 
-    def _forward(self, observations: Any, state: Any, starts: np.ndarray, deterministic: bool, kwargs: Any) -> tuple[Decision, Any]:
+    def _forward(
+        self, observations: Any, state: Any, starts: np.ndarray, deterministic: bool, kwargs: Any
+    ) -> tuple[Decision, Any]:
         network = self.network
         if network.training:
             network.set_training_mode(False)
@@ -113,5 +120,9 @@ class Inference:
         space, env_actions = network.action_space, actions
         if isinstance(space, spaces.Box):
             env_actions = actions.reshape(-1, *space.shape)
-            env_actions = network.unscale_action(env_actions) if network.squash_output else env_actions.clip(space.low, space.high)
+            env_actions = (
+                network.unscale_action(env_actions)
+                if network.squash_output
+                else env_actions.clip(space.low, space.high)
+            )
         return Decision(env_actions, actions, values.reshape(-1), log_probs.reshape(-1)), state

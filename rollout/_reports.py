@@ -30,12 +30,16 @@ class Summary:
         if returns:
             mean, var = (self.return_mean, self.return_std**2) if self.episodes else (0.0, 0.0)
             so_far = SimpleNamespace(mean=mean, var=var, count=self.episodes)
-            self.return_mean, var, self.episodes = merged(so_far, float(np.mean(returns)), float(np.var(returns)), len(returns))
+            self.return_mean, var, self.episodes = merged(
+                so_far, float(np.mean(returns)), float(np.var(returns)), len(returns)
+            )
             self.return_std = math.sqrt(var)
 
     def __str__(self) -> str:
         counts = (("step", self.steps), ("sample", self.samples), ("episode", self.episodes))
-        each = ", ".join(f"{n:,} {name}s" + (f" ({self.seconds / n * 1e3:.3g} ms each)" if n else "") for name, n in counts)
+        each = ", ".join(
+            f"{n:,} {name}s" + (f" ({self.seconds / n * 1e3:.3g} ms each)" if n else "") for name, n in counts
+        )
         return (
             f"{each} in {self.seconds:.1f} s; return {self.return_mean:.2f} +/- {self.return_std:.2f}; "
             f"dropped {self.dropped_stale} stale and {self.dropped_abnormal} abnormal fragments"

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._batches import copy_of, put, stack, take
+from vecenv._batches import put, stack, take
 from vecenv.rollout._fragment import Fragment
 
 
@@ -47,6 +47,6 @@ class Track:
         has_values = all(value is not None for value in values)
         return Fragment(
             self.env_id, observations, np.array(actions), rewards, terminated, truncated, np.array(starts),
-            copy_of(next_observation), terminals, np.array(values) if has_values else None,
+            take(stack([next_observation]), 0), terminals, np.array(values) if has_values else None,
             np.array(log_probs) if has_values else None, self.initial_state, np.array(episode_ids), np.array(versions),
         )  # fmt: skip

@@ -7,7 +7,13 @@ from typing import Any
 _SB3 = ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")
 _CONTRIB = ("ARS", "CrossQ", "MaskablePPO", "QRDQN", "RecurrentPPO", "TQC", "TRPO")
 _CLASSES = {name.lower(): name for name in _SB3 + _CONTRIB}
-_ALIASES = {"ppo1": "ppo", "ppo2": "ppo", "ppolstm": "recurrentppo", "pporecurrent": "recurrentppo", "ppomask": "maskableppo"}
+_ALIASES = {
+    "ppo1": "ppo",
+    "ppo2": "ppo",
+    "ppolstm": "recurrentppo",
+    "pporecurrent": "recurrentppo",
+    "ppomask": "maskableppo",
+}
 
 
 def name_of(kind: type) -> str:
@@ -32,7 +38,9 @@ def class_of(name: str, path: Any) -> Any:
     if name not in _CLASSES:
         raise ValueError(f"{path} was trained by {name!r}, which is not a stock algorithm. Pass algorithm=YourClass.")
     try:
-        return getattr(importlib.import_module("stable_baselines3" if _CLASSES[name] in _SB3 else "sb3_contrib"), _CLASSES[name])
+        return getattr(
+            importlib.import_module("stable_baselines3" if _CLASSES[name] in _SB3 else "sb3_contrib"), _CLASSES[name]
+        )
     except ModuleNotFoundError as error:
         raise missing_module(path, error) from error
 

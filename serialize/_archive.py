@@ -93,7 +93,12 @@ class Archive:
                 policy = kind(*map(self.space, _SPACES), *schedule, **kwargs)
                 # Before SB3 1.7 there was one features extractor; now it has two more names.
                 weights = {
-                    **{f"{head}_{k}": v for k, v in weights.items() for head in ("pi", "vf") if f"{head}_{k}" in policy.state_dict()},
+                    **{
+                        f"{head}_{k}": v
+                        for k, v in weights.items()
+                        for head in ("pi", "vf")
+                        if f"{head}_{k}" in policy.state_dict()
+                    },
                     **weights,
                 }
                 policy.load_state_dict(weights)
@@ -153,7 +158,11 @@ class Archive:
         fresh = {key: self.space(key) for key in _SPACES} | {"policy_kwargs": kwargs}
         data.update(json.loads(data_to_json(fresh)))
         # A function's bytecode is only good for the Python that compiled it.
-        dropped = [k for k, v in data.items() if is_pickled(v) and b"CodeType" in pickle_in(v) and k not in (*fresh, "policy_class")]
+        dropped = [
+            k
+            for k, v in data.items()
+            if is_pickled(v) and b"CodeType" in pickle_in(v) and k not in (*fresh, "policy_class")
+        ]
         for key in [] if same_python else dropped:
             del data[key]
         if not same_python and (lost := sorted(set(dropped) - {"lr_schedule", "exploration_schedule"})):
@@ -187,5 +196,7 @@ def marked(content: bytes) -> bytes:
     stream = io.BytesIO(content)
     with zipfile.ZipFile(stream, "a") as archive:
         if MARK not in archive.namelist():
-            archive.writestr(MARK, "Part of a vecenv checkpoint: manifest.json lists the layers that this model needs.\n")
+            archive.writestr(
+                MARK, "Part of a vecenv checkpoint: manifest.json lists the layers that this model needs.\n"
+            )
     return stream.getvalue()

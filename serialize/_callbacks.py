@@ -18,7 +18,12 @@ class SaveCheckpoints(BaseCallback):
     """
 
     def __init__(
-        self, save_freq: int, save_path: str | os.PathLike[str], *, keep_last: int | None = None, replay_buffer: bool = False
+        self,
+        save_freq: int,
+        save_path: str | os.PathLike[str],
+        *,
+        keep_last: int | None = None,
+        replay_buffer: bool = False,
     ) -> None:
         super().__init__()
         if save_freq < 1 or (keep_last is not None and keep_last < 1):
@@ -28,9 +33,13 @@ class SaveCheckpoints(BaseCallback):
 
     def _on_step(self) -> bool:
         if self.n_calls % self.save_freq == 0:
-            save_stable_model(self.save_path / f"step_{self.num_timesteps}", self.model, replay_buffer=self.replay_buffer)
+            save_stable_model(
+                self.save_path / f"step_{self.num_timesteps}", self.model, replay_buffer=self.replay_buffer
+            )
             if self.keep_last:
-                names = (re.fullmatch(r"step_([1-9]\d*)", path.parent.name) for path in self.save_path.glob(f"*/{MANIFEST}"))
+                names = (
+                    re.fullmatch(r"step_([1-9]\d*)", path.parent.name) for path in self.save_path.glob(f"*/{MANIFEST}")
+                )
                 steps = sorted(int(name[1]) for name in names if name and int(name[1]) <= self.num_timesteps)
                 for step in steps[: -self.keep_last]:
                     remove_folder(self.save_path / f"step_{step}")
@@ -46,7 +55,9 @@ class SaveBestCheckpoint(BaseCallback):
 
     def _init_callback(self) -> None:
         if not isinstance(self.parent, EvalCallback):
-            raise ValueError("SaveBestCheckpoint would save at every step. Pass it to EvalCallback as callback_on_new_best.")
+            raise ValueError(
+                "SaveBestCheckpoint would save at every step. Pass it to EvalCallback as callback_on_new_best."
+            )
 
     def _on_step(self) -> bool:
         save_stable_model(self.save_path, self.model)

@@ -53,7 +53,10 @@ def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryI
     files: dict[str, Any] = {MODEL: marked(agent.archive.content)}
     layers = []
     # Plain copies of the spaces, so that the statistics file names no class of the user's.
-    described = {"observation_space": space_to_json(pipeline.observation_space), "action_space": space_to_json(pipeline.action_space)}
+    described = {
+        "observation_space": space_to_json(pipeline.observation_space),
+        "action_space": space_to_json(pipeline.action_space),
+    }
     venv: Any = SpacesOnly(*map(space_from_json, described.values()))
     for record in pipeline.records:
         entry = record.entry
@@ -74,7 +77,10 @@ def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryI
     if write_buffer:
         files[REPLAY_BUFFER] = write_buffer
     libraries = (vecenv, stable_baselines3, gymnasium, np, torch)
-    versions = {"python": platform.python_version(), **{module.__name__: str(module.__version__) for module in libraries}}
+    versions = {
+        "python": platform.python_version(),
+        **{module.__name__: str(module.__version__) for module in libraries},
+    }
     manifest = {"algorithm": agent.algorithm, **described, "layers": layers, "notes": agent.notes, "versions": versions}
     write_folder(folder, manifest, files)
 
@@ -95,7 +101,9 @@ def read_checkpoint(folder: Path, with_buffer: bool = False) -> Agent:
             records = [_read_record(folder, entry, files) for entry in manifest["layers"]]
             spaces = (space_from_json(manifest[key]) for key in ("observation_space", "action_space"))
             pipeline = Pipeline(next(spaces), next(spaces), records)
-            agent = Agent(str(manifest["algorithm"]), archive, pipeline, notes=list(map(str, manifest.get("notes", []))))
+            agent = Agent(
+                str(manifest["algorithm"]), archive, pipeline, notes=list(map(str, manifest.get("notes", [])))
+            )
             gives = pipeline.after_custom().stand_in()[-1].observation_space
         except BadFileError:
             raise

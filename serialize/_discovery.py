@@ -63,7 +63,9 @@ def find_model(path: Path) -> Path:
         return path
     files = [file for file in _files(path) if file.suffix in (".zip", ".pkl") and not is_statistics(file)]
     files = [file for file in files if not re.search("ret_rms|replay_buffer", file.name)]
-    model = _the_one([file for file in files if _is_model(file)] or files, "models", path, "Pass the file that you mean.")
+    model = _the_one(
+        [file for file in files if _is_model(file)] or files, "models", path, "Pass the file that you mean."
+    )
     if model is None:
         inside = sorted(sub.name for sub in path.iterdir() if (sub / MANIFEST).exists())
         hint = f" Pass one of the checkpoints in it: {', '.join(inside)}." if inside else ""
@@ -106,12 +108,14 @@ def find_statistics(folder: Path, model: Path | None, notes: list[str]) -> Path 
         if own in numbered:
             return own
         if any(file.name.startswith(f"{step[1]}_vecnormalize_") for file in numbered):
-            raise FileNotFoundError(f"{own} is missing, and the statistics of another step would be wrong for {model.name}.")
+            raise FileNotFoundError(
+                f"{own} is missing, and the statistics of another step would be wrong for {model.name}."
+            )
         if len(files) == 1:
             notes.append(f"{model.name} has no statistics of its own step, so it gets those in {files[0].name}.")
     elif numbered and not files:
         raise ValueError(
-            f"{model} has no statistics of its own, and those of the numbered models ({', '.join(f.name for f in numbered)}) "
-            "are from other moments. Pass one of those models, or name the file with statistics=..."
+            f"{model} has no statistics of its own; {', '.join(file.name for file in numbered)} belong to "
+            "numbered models. Pass one of those models, or name the file with statistics=..."
         )
     return _the_one(files, "statistics files", folder, "Name the one that you mean with statistics=...")

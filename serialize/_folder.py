@@ -52,7 +52,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if type(version) is not int or version < 1:
             raise ValueError("it has no format_version")
         if version > VERSION:
-            raise ValueError(f"it has the newer format version {version}, and this vecenv reads up to {VERSION}. Upgrade vecenv")
+            raise ValueError(
+                f"it has the newer format version {version}, and this vecenv reads up to {VERSION}. Upgrade vecenv"
+            )
         files = manifest.get("files")
         if not isinstance(files, dict) or MODEL not in files:
             raise ValueError(f"its list of files lacks {MODEL}")
@@ -68,7 +70,9 @@ class ForeignManifestError(BadFileError):
     """Some other program's manifest.json."""
 
 
-def write_folder(folder: Path, manifest: dict[str, Any], files: Mapping[str, bytes | Callable[[BinaryIO], Any]]) -> None:
+def write_folder(
+    folder: Path, manifest: dict[str, Any], files: Mapping[str, bytes | Callable[[BinaryIO], Any]]
+) -> None:
     """Replace the checkpoint in `folder`. Other files there are kept."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -155,7 +159,9 @@ def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitSt
         check_start(file.read(100))
         size = file.seek(0, 2)
         if size < entry["size"]:
-            raise ValueError(f"it is cut short, at {size} of {entry['size']} bytes, and fails its checksum. Copy it again")
+            raise ValueError(
+                f"it is cut short, at {size} of {entry['size']} bytes, and fails its checksum. Copy it again"
+            )
         file.seek(0)
         if size != entry["size"] or _checksum(file) != entry["sha256"]:
             raise ValueError(f"it does not match the checksum in {MANIFEST}: it is damaged, or from another save")

@@ -22,7 +22,9 @@ from vecenv.wrappers._statistics_files import check_fit, read_normalizer, read_r
 from vecenv.wrappers._vec_frame_stack import VecFrameStack
 
 
-def read_settings(folder: Path, model: Path | None, named: Path | None, notes: list[str]) -> tuple[ZooConfig | None, Record | None]:
+def read_settings(
+    folder: Path, model: Path | None, named: Path | None, notes: list[str]
+) -> tuple[ZooConfig | None, Record | None]:
     """Return the zoo's settings and the normalizer that go with `model`, where there are any."""
     config_path = _discovery.find_config(folder, model)
     config = read_config(config_path) if config_path else None
@@ -85,7 +87,8 @@ def _pipeline(archive: Archive, normalizer: Record | None, n_stack: int | None, 
         n_stack = _stack_between(saved, takes, action_space)
     n_stack = n_stack or 1
 
-    candidates = []  # (the bare space, the layers that venv brings along), most telling first
+    # The bare space and the layers that venv brings along, the most telling first.
+    candidates: list[tuple[spaces.Space, list[Record]]] = []
     if venv is not None:
         members = chain(venv)
         candidates.append((members[0].observation_space, []))
@@ -109,7 +112,9 @@ def _pipeline(archive: Archive, normalizer: Record | None, n_stack: int | None, 
             return pipeline
     if normalizer and normalizer.state["norm_obs"]:
         check_fit(normalizer.state["obs_rms"], _unstack(takes, n_stack), normalizer.source)
-    raise BadFileError(f"{archive.path} takes observations of shape {shape_of(takes)}, which {n_stack} frames cannot make up.")
+    raise BadFileError(
+        f"{archive.path} takes observations of shape {shape_of(takes)}, which {n_stack} frames cannot make up."
+    )
 
 
 def _stack_between(frame: spaces.Space, takes: spaces.Space, action_space: spaces.Space) -> int | None:
@@ -129,4 +134,4 @@ def _unstack(space: Any, n_stack: int) -> spaces.Space:
     if n_stack == 1 or not isinstance(space, spaces.Box) or not space.shape:
         return space
     low, high = (np.moveaxis(bound, 0, -1) if is_image_space(space) else bound for bound in (space.low, space.high))
-    return spaces.Box(low[..., ::n_stack], high[..., ::n_stack], dtype=space.dtype)  # type: ignore[arg-type]
+    return spaces.Box(low[..., ::n_stack], high[..., ::n_stack], dtype=space.dtype)

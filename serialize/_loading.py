@@ -23,7 +23,9 @@ from vecenv.wrappers._vec_normalize import VecNormalize, attach, is_normalized
 PathLike = str | os.PathLike[str]
 
 
-def read_agent(path: PathLike, venv: Any = None, statistics: PathLike | None = None, with_buffer: bool = False) -> Agent:
+def read_agent(
+    path: PathLike, venv: Any = None, statistics: PathLike | None = None, with_buffer: bool = False
+) -> Agent:
     """Read a checkpoint or any other known layout, given as its folder or its model file."""
     found = _discovery.resolve(Path(path))
     if folder := _discovery.checkpoint_folder(found):
@@ -99,7 +101,11 @@ def load_model(
     _algorithms.check_type(kind, agent.algorithm, path)
     layered = wrap(venv, agent.pipeline.missing_from(venv))
     _tell(agent)
-    content = agent.archive.content if "custom_objects" in kwargs and agent.layout.startswith("vecenv") else agent.archive.modernized()
+    content = (
+        agent.archive.content
+        if "custom_objects" in kwargs and agent.layout.startswith("vecenv")
+        else agent.archive.modernized()
+    )
     model = kind.load(io.BytesIO(content), env=layered, **kwargs)
     if isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != model.n_envs:
         model.action_noise = model.action_noise.base_noise  # learn() vectorizes it again
@@ -144,5 +150,7 @@ def load_vec_normalize(root_dir: PathLike, venv: VecEnv) -> VecNormalize:
         for note in notes:
             warn(note)
     if record is None:
-        raise FileNotFoundError(f"{path} has no statistics: no vec_normalize.pkl, vecnormalize.pkl, normalize.pkl or obs_rms.pkl.")
+        raise FileNotFoundError(
+            f"{path} has no statistics: no vec_normalize.pkl, vecnormalize.pkl, normalize.pkl or obs_rms.pkl."
+        )
     return attach({**record.state, "training": False}, venv, record.source)

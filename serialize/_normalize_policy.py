@@ -86,7 +86,9 @@ class NormalizePolicy:
                 elif isinstance(layer, sb3.VecFrameStack):
                     stacks = {}
                     for key, stacker in self._stackers[layer].items():
-                        history = stacker.push(earlier[len(histories)], observation if key is None else observation[key])
+                        history = stacker.push(
+                            earlier[len(histories)], observation if key is None else observation[key]
+                        )
                         for row in episode_start.nonzero()[0]:
                             stacker.forget(history, row)
                         histories.append(history[None])
@@ -143,7 +145,9 @@ class NormalizePolicy:
             )
         if state is None:
             if not episode_start.all():
-                raise ValueError(f"This policy stacks frames, so in mid-episode it needs the state it last returned. {usage}")
+                raise ValueError(
+                    f"This policy stacks frames, so in mid-episode it needs the state it last returned. {usage}"
+                )
             return [stacker.blank(n_rows) for stacker in stackers]
         if [np.shape(part) for part in state[: len(stackers)]] != [(1, n_rows, *s.history_shape) for s in stackers]:
             raise ValueError(f"state is not what this policy returned for {n_rows} environments. {usage}")

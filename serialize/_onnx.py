@@ -60,8 +60,10 @@ class _Graph(torch.nn.Module):
             raise ValueError(f"{kind.__name__} cannot be exported: recurrent state and action masks are not supported.")
         self.policy, self.played = played.policy, played
         space = played.observation_space
-        self.parts: dict[Any, Any] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-        inputs = {_named("observation", key): np.zeros((2, *part.shape), part.dtype) for key, part in self.parts.items()}
+        self.parts: Any = getattr(space, "spaces", {None: space})
+        inputs = {
+            _named("observation", key): np.zeros((2, *part.shape), part.dtype) for key, part in self.parts.items()
+        }
         self.history_names = {}
         for number, stackers in enumerate(played._stackers.values()):
             inputs["episode_start"] = np.ones(2, np.bool_)
@@ -76,7 +78,7 @@ class _Graph(torch.nn.Module):
         histories = []
         for layer in self.played._layers:
             if isinstance(layer, sb3.VecNormalize):
-                for key, statistics in layer._statistics().items():  # type: ignore[attr-defined]
+                for key, statistics in layer._statistics().items():
                     mean, std = torch.tensor(statistics.mean), torch.tensor(np.sqrt(statistics.var + layer.epsilon))
                     # Rounding to float32 and clipping commute, and onnxruntime clips float32 on every platform.
                     parts[key] = ((parts[key].double() - mean) / std).float().clamp(-layer.clip_obs, layer.clip_obs)
@@ -120,7 +122,9 @@ class _Graph(torch.nn.Module):
         return torch.minimum(torch.maximum(actions, low), high)
 
 
-def _stack(stacker: Stacker, history: torch.Tensor, frame: torch.Tensor, starts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _stack(
+    stacker: Stacker, history: torch.Tensor, frame: torch.Tensor, starts: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the next history, and the stack."""
     axis, width = stacker.axis + 1, stacker.shape[stacker.axis]
     older = history.narrow(axis, width, (stacker.depth - 1) * width)
@@ -130,4 +134,6 @@ def _stack(stacker: Stacker, history: torch.Tensor, frame: torch.Tensor, starts:
     history = torch.cat([older.to(history.dtype), frame.to(history.dtype)], axis)
     if stacker.n_offset == 1:
         return history, history
-    return history, torch.cat([history.narrow(axis, i * width, width) for i in range(0, stacker.depth, stacker.n_offset)], axis)
+    return history, torch.cat(
+        [history.narrow(axis, i * width, width) for i in range(0, stacker.depth, stacker.n_offset)], axis
+    )

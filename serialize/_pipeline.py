@@ -39,7 +39,9 @@ class Record:
             return f"VecFrameStack({self.entry['n_stack']}, {self.entry['channels_order']!r}{stride})"
         if self.type == "extract_key":
             return f"VecExtractDictObs({self.entry['key']!r})"
-        return {"normalize": "VecNormalize", "transpose_image": "VecTransposeImage"}.get(self.type) or self.entry["name"]
+        return {"normalize": "VecNormalize", "transpose_image": "VecTransposeImage"}.get(self.type) or self.entry[
+            "name"
+        ]
 
 
 def normalizer_record(state: dict[str, Any], source: Any = Record.source) -> Record:
@@ -130,7 +132,10 @@ class Pipeline:
             )
         if len(present) < len(supplied):
             raise self._needs_venv(supplied[-1])
-        pairs = (("observations", bare.observation_space, self.observation_space), ("actions", venv.action_space, self.action_space))
+        pairs = (
+            ("observations", bare.observation_space, self.observation_space),
+            ("actions", venv.action_space, self.action_space),
+        )
         for what, given, trained in pairs:
             if shape_of(trained) is not None and shape_of(given) != shape_of(trained):
                 raise ValueError(
@@ -168,7 +173,11 @@ class Pipeline:
 def _same(given: Record, trained: Record) -> bool:
     if given.type == trained.type == "normalize":
         ours, theirs = (r.state["obs_rms"] for r in (given, trained))
-        pairs = [(ours.get(k), v) for k, v in theirs.items()] if isinstance(theirs, dict) and isinstance(ours, dict) else [(ours, theirs)]
+        pairs = (
+            [(ours.get(k), v) for k, v in theirs.items()]
+            if isinstance(theirs, dict) and isinstance(ours, dict)
+            else [(ours, theirs)]
+        )
         return all(a is not None and a.mean.shape == b.mean.shape and (a.mean == b.mean).all() for a, b in pairs)
     if given.type == trained.type == "custom":
         return str(given) == str(trained)
@@ -187,7 +196,9 @@ def wrap(venv: sb3.VecEnv, records: list[Record], for_evaluation: bool = False) 
             venv = sb3.VecTransposeImage(venv)
         elif r.type == "extract_key":
             venv = sb3.VecExtractDictObs(venv, r.entry["key"])
-        elif str(r) == "VecMonitor" and not (sb3.is_vecenv_wrapped(venv, sb3.VecMonitor) or venv.env_is_wrapped(Monitor)[0]):
+        elif str(r) == "VecMonitor" and not (
+            sb3.is_vecenv_wrapped(venv, sb3.VecMonitor) or venv.env_is_wrapped(Monitor)[0]
+        ):
             venv = sb3.VecMonitor(venv)
         elif str(r) == "VecTransposeImage":
             venv = sb3.VecTransposeImage(venv, skip=True)  # keeps SB3 from adding one that does transpose

@@ -27,8 +27,8 @@ def restore(model: Any, saved: Any) -> None:
         return
     if not has_independent_rows(saved):
         raise ValueError(
-            f"The saved {type(saved).__name__} keeps the episodes of {saved.n_envs} environments in order, so it cannot "
-            f"serve {model.n_envs}. Use {saved.n_envs} environments, or resume without the buffer."
+            f"The saved {type(saved).__name__} keeps the episodes of {saved.n_envs} environments in order, so it "
+            f"cannot serve {model.n_envs}. Use {saved.n_envs} environments, or resume without the buffer."
         )
     buffer = model.replay_buffer
     oldest_first = (np.arange(saved.size()) + (saved.pos if saved.full else 0)) % saved.buffer_size

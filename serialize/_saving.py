@@ -36,7 +36,7 @@ def save_stable_model(
     if replay_buffer and buffer is None:
         raise ValueError(f"{type(model).__name__} has no replay buffer to save. Drop replay_buffer=True.")
     if model.get_env() is None and vec_normalize is None:
-        warn("The model has no environment, so it is saved with no layers. If it had any, pass the outermost as vec_normalize.")
+        warn("The model has no environment, so it is saved with no layers. Pass any as vec_normalize.")
     folder = Path(output_dir)
     pipeline = Pipeline.of(training_chain(model, vec_normalize))
     agent = Agent(name_of(type(model)), Archive(folder / MODEL, archive_of(model)), pipeline)

@@ -49,7 +49,8 @@ def space_from_json(entry: dict[str, Any]) -> spaces.Space:
         dtype: Any = np.dtype(entry["dtype"])
         if dtype.kind not in "biuf":
             raise ValueError(f"it has a space of dtype {dtype}")
-        return spaces.Box(*(_bound_from_json(entry[end], shape, dtype) for end in ("low", "high")), shape, dtype)
+        low, high = (_bound_from_json(entry[end], shape, dtype) for end in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
     if kind == "Discrete":
         return spaces.Discrete(entry["n"], start=entry["start"])
     if kind == "MultiDiscrete":

@@ -44,10 +44,20 @@ def read_tensorflow_agent(path: Path, content: bytes, venv: Any, notes: list[str
             elif isinstance(saved, dict) and saved and all(str(name).endswith(":0") for name in saved):
                 layout, model = "OpenAI Baselines", _baselines_model(StatisticsBuilder().build(saved), venv, notes)
             elif isinstance(saved, list):
-                raise ValueError("it is a bare list of weights, as early OpenAI Baselines wrote, which is not supported")
+                raise ValueError(
+                    "it is a bare list of weights, as early OpenAI Baselines wrote, which is not supported"
+                )
             else:
                 raise ValueError("it is not a model of SB3, Stable Baselines 2 or OpenAI Baselines")
-        except (LookupError, TypeError, AttributeError, AssertionError, RuntimeError, StopIteration, ArithmeticError) as error:
+        except (
+            LookupError,
+            TypeError,
+            AttributeError,
+            AssertionError,
+            RuntimeError,
+            StopIteration,
+            ArithmeticError,
+        ) as error:
             raise ValueError(f"its weights or settings are damaged, or not those of an MLP. {_SUPPORTED}") from error
     return layout, type(model).__name__.lower(), Archive(path, archive_of(model))
 
@@ -76,13 +86,21 @@ def _from_zip(archive: Archive) -> tuple[dict[str, Any], Any]:
 
 def _sb2_model(settings: dict[str, Any], weights: Any) -> Any:
     algorithm = next((name for key, name in _SB2_ALGORITHMS.items() if key in settings), "an unknown algorithm")
-    policy = str(settings["policy"]) if isinstance(settings["policy"], Node) and settings["policy"].args is None else "a custom policy"
+    policy = (
+        str(settings["policy"])
+        if isinstance(settings["policy"], Node) and settings["policy"].args is None
+        else "a custom policy"
+    )
     kwargs = settings.get("policy_kwargs") or {}
     if "sac.policies" in policy:
         algorithm = "SAC"
     if algorithm not in ("PPO2", "PPO1", "A2C", "SAC") or not _SB2_POLICIES.fullmatch(policy):
         raise ValueError(f"it holds {algorithm} of Stable Baselines 2, with {policy}. {_SUPPORTED}")
-    if unknown := [key for key in kwargs if key not in ("net_arch", "layers", "act_fun", "reg_weight") and kwargs[key] not in (False, "mlp")]:
+    if unknown := [
+        key
+        for key in kwargs
+        if key not in ("net_arch", "layers", "act_fun", "reg_weight") and kwargs[key] not in (False, "mlp")
+    ]:
         raise ValueError(f"its policy has the setting {unknown[0]}, which is not supported")
     activation = kwargs["act_fun"].name if "act_fun" in kwargs else "relu" if algorithm == "SAC" else "tanh"
     if activation not in _ACTIVATIONS:
@@ -119,10 +137,18 @@ def _layers(weights: dict[str, np.ndarray], pattern: str, parts: tuple[str, str]
 
 def _baselines_model(weights: dict[str, Any], venv: Any, notes: list[str]) -> Any:
     scopes = sorted({name.partition("/")[0] for name in weights if "/" in name})
-    weights = {name.removeprefix("ppo2_model/").removesuffix(":0"): array for name, array in weights.items() if "/Adam" not in name}
+    weights = {
+        name.removeprefix("ppo2_model/").removesuffix(":0"): array
+        for name, array in weights.items()
+        if "/Adam" not in name
+    }
     if "ppo2_model" not in scopes:
-        raise ValueError(f"it holds the variables {', '.join(scopes)} of OpenAI Baselines, of which only PPO2 is supported")
-    if other := [name for name in weights if "/" in name and not re.fullmatch(r"(pi|vf|q)/(mlp_fc\d+/)?(w|b|logstd)", name)]:
+        raise ValueError(
+            f"it holds the variables {', '.join(scopes)} of OpenAI Baselines, of which only PPO2 is supported"
+        )
+    if other := [
+        name for name in weights if "/" in name and not re.fullmatch(r"(pi|vf|q)/(mlp_fc\d+/)?(w|b|logstd)", name)
+    ]:
         raise ValueError(f"its network has the variable {other[0]}, so it is not a plain MLP. {_SUPPORTED}")
     actor = _layers(weights, "pi/mlp_fc{}/")
     n_inputs, n_outputs = len(actor[0][0]), len(weights["pi/b"])
@@ -130,12 +156,16 @@ def _baselines_model(weights: dict[str, Any], venv: Any, notes: list[str]) -> An
         observation_space, action_space = venv.observation_space, venv.action_space
         fits = isinstance(action_space, spaces.Box) == ("pi/logstd" in weights)
         if not fits or (spaces.flatdim(observation_space), spaces.flatdim(action_space)) != (n_inputs, n_outputs):
-            raise ValueError(f"its network has {n_inputs} inputs and {n_outputs} outputs, which do not fit the spaces of venv")
+            raise ValueError(
+                f"its network has {n_inputs} inputs and {n_outputs} outputs, which do not fit the spaces of venv"
+            )
     else:
         observation_space, action_space = spaces.Box(-np.inf, np.inf, (n_inputs,)), spaces.Discrete(n_outputs)
         if "pi/logstd" in weights:
             action_space = spaces.Box(-_UNBOUNDED, _UNBOUNDED, (n_outputs,))
-            notes.append("OpenAI Baselines stores no action bounds, so actions are not clipped. Pass venv to supply them.")
+            notes.append(
+                "OpenAI Baselines stores no action bounds, so actions are not clipped. Pass venv to supply them."
+            )
     critic = _layers(weights, "vf/mlp_fc{}/") or actor
     return _actor_critic(PPO, SpacesOnly(observation_space, action_space), weights, actor, critic, torch.nn.Tanh)
 
@@ -159,7 +189,9 @@ def _new_model(kind: Any, venv: SpacesOnly, weights: list[Dense], **kwargs: Any)
         return kind("MlpPolicy", venv, device="cpu", **kwargs)
 
 
-def _actor_critic(kind: Any, venv: SpacesOnly, weights: Any, actor: list[Dense], critic: list[Dense], activation: type) -> Any:
+def _actor_critic(
+    kind: Any, venv: SpacesOnly, weights: Any, actor: list[Dense], critic: list[Dense], activation: type
+) -> Any:
     kwargs = {"net_arch": {"pi": _sizes(actor), "vf": _sizes(critic)}, "activation_fn": activation, "ortho_init": False}
     actor, critic = [*actor, (weights["pi/w"], weights["pi/b"])], [*critic, (weights["vf/w"], weights["vf/b"])]
     model = _new_model(kind, venv, actor, policy_kwargs={**kwargs, "normalize_images": False})
@@ -180,7 +212,11 @@ def _soft_actor(venv: SpacesOnly, weights: Any, activation: type) -> Any:
         # The actor comes first. It ends with two heads of one shape, the mean and the log of the deviation.
         layers = list(zip(weights[::2], weights[1::2]))
         n_actions = spaces.flatdim(venv.action_space)
-        ends = (i for i in range(1, len(layers)) if layers[i][0].shape == layers[i - 1][0].shape and len(layers[i][1]) == n_actions)
+        ends = (
+            i
+            for i in range(1, len(layers))
+            if layers[i][0].shape == layers[i - 1][0].shape and len(layers[i][1]) == n_actions
+        )
         layers = layers[: next(ends) + 1]
     kwargs = {"net_arch": _sizes(layers[:-2]), "activation_fn": activation, "normalize_images": False}
     model = _new_model(SAC, venv, layers[:-1], buffer_size=1, policy_kwargs=kwargs)

@@ -60,7 +60,9 @@ def read_config(path: Path) -> ZooConfig:
 
 def _wrapper_names(value: Any) -> list[str]:
     entries = value if isinstance(value, list) else [value] if value else []
-    return [name for entry in entries for name in (entry if isinstance(entry, dict) else [entry]) if isinstance(name, str)]
+    return [
+        name for entry in entries for name in (entry if isinstance(entry, dict) else [entry]) if isinstance(name, str)
+    ]
 
 
 def _normalize(value: Any) -> dict[str, Any] | bool | None:
@@ -70,9 +72,13 @@ def _normalize(value: Any) -> dict[str, Any] | bool | None:
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
                 value = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
             else:
-                value = {"true": True, "false": False}[node.id] if isinstance(node, ast.Name) else ast.literal_eval(node)
+                value = (
+                    {"true": True, "false": False}[node.id] if isinstance(node, ast.Name) else ast.literal_eval(node)
+                )
         except (SyntaxError, ValueError, KeyError, TypeError, RecursionError, MemoryError):
-            raise ValueError(f"its normalize, {value!r:.80}, is neither true, false nor a dict of plain values") from None
+            raise ValueError(
+                f"its normalize, {value!r:.80}, is neither true, false nor a dict of plain values"
+            ) from None
     if value is None or value is False:
         return value
     if value is True:

@@ -39,6 +39,12 @@ def check_env_fns(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
 class Backend(VecEnv):
     """Steps environments, wherever they run."""
 
+    closed: bool
+    #: Whether `step_async` has been called, and `step_wait` not yet.
+    waiting: bool
+    _scheduler: Scheduler
+    _finalizer: Callable[[], Any] | None
+
     def _start(
         self,
         n_envs: int,

@@ -47,7 +47,9 @@ def make_vec_env(
     wrappers: list[tuple[Wrapper, dict[str, Any]]] = [(wrapper_class, wrapper_kwargs or {})] if wrapper_class else []
     wrappers += [(wrapper, {}) for wrapper in (eval_wrappers if in_evaluation else train_wrappers)]
     env_fns = [
-        Recipe(env_id, env_kwargs or {}, rank, seed, in_evaluation, Monitor, monitor_dir, monitor_kwargs or {}, wrappers)
+        Recipe(
+            env_id, env_kwargs or {}, rank, seed, in_evaluation, Monitor, monitor_dir, monitor_kwargs or {}, wrappers
+        )
         for rank in range(start_index, start_index + n_envs)
     ]
     venv = (vec_env_cls or DummyVecEnv)(env_fns, **(vec_env_kwargs or {}))

@@ -4,6 +4,7 @@ import multiprocessing
 from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backend import Backend, check_env_fns
@@ -46,9 +47,11 @@ class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
         if step_in_caller and timeout is not None:
             raise ValueError("timeout cannot bound the shard that step_in_caller runs in this process. Drop one.")
         inline = InlineWorker(range(1), env_fns) if step_in_caller else None
+        # The caller's first environment may exist already, and no worker needs it: keep it from being pickled.
+        for_workers = [gym.Env, *env_fns[1:]] if step_in_caller else env_fns
         self._start(
             len(env_fns),
-            lambda: ProcessTransport(env_fns, start_method, timeout, first_is_inline=step_in_caller),
+            lambda: ProcessTransport(for_workers, start_method, timeout),
             inline,
             n_workers,
             timeout,

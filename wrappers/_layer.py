@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecTransposeImage
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv._backend import Backend, RecvReturn
 
@@ -34,7 +33,7 @@ class Layer(VecEnvWrapper):
     def reset_infos(self, _: Any) -> None:
         """SB3's constructor gives each layer a list of its own, which nothing ever fills."""
 
-    def step_wait(self) -> VecEnvStepReturn:
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """Finish the step, and transform its results."""
         return self._transform(*self.venv.step_wait(), ...)
 
@@ -45,7 +44,8 @@ class Layer(VecEnvWrapper):
     def recv(self, min_ready: int = 1, *, timeout: float | None = None) -> RecvReturn:
         """Return the steps that are ready, transformed; see the backend's `recv`."""
         observations, rewards, dones, infos, env_ids = recv(self.venv, min_ready, timeout)
-        return (*self._transform(observations, rewards, dones, infos, env_ids), env_ids)
+        observations, rewards, dones, infos = self._transform(observations, rewards, dones, infos, env_ids)
+        return observations, rewards, dones, infos, env_ids
 
     def _transform(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any, rows: Any) -> Any:
         """Return a step's four results as this layer changes them. `rows` is an index array, or `...` for all."""

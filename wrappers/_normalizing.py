@@ -50,7 +50,9 @@ def updated(statistics: Statistics, batch: np.ndarray) -> tuple[Any, Any, Any] |
 
 def _is_finite(values: Any) -> bool:
     # For a short vector, Python's sum is quicker than a call into NumPy.
-    return math.isfinite(sum(values.tolist()) if values.ndim == 1 and len(values) < 64 else _sum(values, None) if values.ndim else values)
+    return math.isfinite(
+        sum(values.tolist()) if values.ndim == 1 and len(values) < 64 else _sum(values, None) if values.ndim else values
+    )
 
 
 def merged(statistics: Statistics, mean: Any, var: Any, count: float) -> tuple[Any, Any, Any]:
@@ -87,7 +89,7 @@ def _use_kernel_if_exact() -> None:
         return
 
     def sample() -> list[bytes]:
-        results = []
+        results: list[Any] = []
         for shape, dtype in itertools.product([(7, 5), (21, 1), (300, 2), (300,)], "fd"):
             batch = np.random.default_rng(0).normal(1, 3, shape).astype(dtype)
             statistics = SimpleNamespace(mean=np.full(shape[1:], 0.3), var=np.full(shape[1:], 1.7), count=3.1)

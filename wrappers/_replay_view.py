@@ -20,7 +20,7 @@ from vecenv._batches import copy_of, map_arrays, put
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._normalizing import standardize
 from vecenv.wrappers._stacking import FrameHistory
-from vecenv.wrappers._vec_frame_stack import stackers_of
+from vecenv.wrappers._vec_frame_stack import rounding_dtype, stackers_of
 
 
 def calling_algorithm(normalizer: sb3.VecNormalize) -> OffPolicyAlgorithm | None:
@@ -51,16 +51,17 @@ class ReplayView:
     def __init__(self, normalizer: sb3.VecNormalize, layers: list[Any]) -> None:
         self.layers = layers
         self._stages = [
-            FrameHistory(stackers_of(layer), normalizer.num_envs, -0.0) if isinstance(layer, sb3.VecFrameStack) else layer
+            FrameHistory(stackers_of(layer), normalizer.num_envs, -0.0)
+            if isinstance(layer, sb3.VecFrameStack)
+            else layer
             for layer in layers
         ]
         self._stacks = [stage.stackers for stage in self._stages if isinstance(stage, FrameHistory)]
-        for key in (normalizer.norm_obs_keys or [None]) if normalizer.norm_obs else []:
-            if any(stackers[key].dtype.kind != "f" for stackers in self._stacks):
-                raise ValueError(
-                    "An off-policy algorithm cannot train on a stack of normalized observations whose space has an "
-                    "integer dtype. Use VecNormalize(VecFrameStack(venv, n)), or give the space a float dtype."
-                )
+        if any(rounding_dtype(normalizer, stackers) for stackers in self._stacks):
+            raise ValueError(
+                "An off-policy algorithm cannot train on a stack of normalized observations whose space has an "
+                "integer dtype. Use VecNormalize(VecFrameStack(venv, n)), or give the space a float dtype."
+            )
         self.reset(normalizer.old_obs)
 
     def reset(self, observations: Any) -> None:
@@ -118,4 +119,8 @@ class ReplayView:
 
 
 def _as_arrays(observation: Any) -> Any:
-    return {key: np.asarray(part) for key, part in observation.items()} if isinstance(observation, dict) else np.asarray(observation)
+    return (
+        {key: np.asarray(part) for key, part in observation.items()}
+        if isinstance(observation, dict)
+        else np.asarray(observation)
+    )

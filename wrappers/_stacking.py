@@ -43,7 +43,9 @@ class Stacker:
         if self._run is None:
             new[self._newest] = frames
         else:
-            flat.view(self._run)[self.depth - 1 :: self.depth] = np.ascontiguousarray(frames, self.dtype).ravel().view(self._run)
+            flat.view(self._run)[self.depth - 1 :: self.depth] = (
+                np.ascontiguousarray(frames, self.dtype).ravel().view(self._run)
+            )
         return new
 
     def forget(self, history: np.ndarray, row: int, padding: float = 0.0) -> None:
@@ -94,7 +96,9 @@ class FrameHistory:
         stacks = {}
         for key, stacker in self.stackers.items():
             kept = self.histories[key]
-            history = stacker.push(kept if rows is ... else kept[rows], observations if key is None else observations[key])
+            history = stacker.push(
+                kept if rows is ... else kept[rows], observations if key is None else observations[key]
+            )
             for position in starts:
                 if position in terminals:
                     if key is None:

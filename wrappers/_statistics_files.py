@@ -27,7 +27,7 @@ DEFAULTS = {
 _LIBRARIES = ("stable_baselines3", "stable_baselines", "baselines")
 
 
-def _loaded_subclass(base: type, node: Node) -> type | None:
+def _loaded_subclass(base: Any, node: Node) -> Any:
     """Find the subclass of `base` that `node` names, among those that the program has already defined."""
     for kind in base.__subclasses__():
         if (kind.__module__, kind.__qualname__) == (node.module, node.name):
@@ -52,12 +52,20 @@ class StatisticsBuilder(Builder):
         known = package in _LIBRARIES
         if node.args is None:
             return super().build_other(node)
-        if kind := RunningMeanStd if known and node.name == "RunningMeanStd" else _loaded_subclass(RunningMeanStd, node):
+        if (
+            kind := RunningMeanStd
+            if known and node.name == "RunningMeanStd"
+            else _loaded_subclass(RunningMeanStd, node)
+        ):
             statistics = object.__new__(kind)
             vars(statistics).update(self.build(node.state))
             _check_statistics(statistics)
             return statistics
-        if kind := sb3.VecNormalize if known and node.name == "VecNormalize" else _loaded_subclass(sb3.VecNormalize, node):
+        if (
+            kind := sb3.VecNormalize
+            if known and node.name == "VecNormalize"
+            else _loaded_subclass(sb3.VecNormalize, node)
+        ):
             return SavedNormalizer(kind, {k: self.build(v) for k, v in node.state.items() if k not in NOT_SAVED})
         if node.module.startswith(("gym.spaces", "gymnasium.spaces")):
             return _space(node.name, self.build(node.state))
@@ -148,15 +156,23 @@ def read_normalizer(path: Path, data: bytes | None = None) -> tuple[type, dict[s
                 raise ValueError("it has no statistics of observations")
             available = list(state["obs_rms"]) if isinstance(state["obs_rms"], dict) else None
             keys = state["norm_obs_keys"]
-            usable = available and isinstance(keys, list | tuple) and all(isinstance(k, str) and k in available for k in keys)
+            usable = (
+                available
+                and isinstance(keys, list | tuple)
+                and all(isinstance(k, str) and k in available for k in keys)
+            )
             state["norm_obs_keys"] = list(keys) if usable else available
     return saved.kind, state
 
 
 def check_fit(statistics: Any, space: spaces.Space, source: Any) -> None:
     """Raise unless `statistics` are of observations from `space`."""
-    ours: Any = {k: v.mean.shape for k, v in statistics.items()} if isinstance(statistics, dict) else statistics.mean.shape
-    theirs: Any = {key: part.shape for key, part in space.spaces.items()} if isinstance(space, spaces.Dict) else space.shape
+    ours: Any = (
+        {k: v.mean.shape for k, v in statistics.items()} if isinstance(statistics, dict) else statistics.mean.shape
+    )
+    theirs: Any = (
+        {key: part.shape for key, part in space.spaces.items()} if isinstance(space, spaces.Dict) else space.shape
+    )
     both_dicts = isinstance(ours, dict) and isinstance(theirs, dict)
     if not (ours.items() <= theirs.items() if both_dicts else ours == theirs):
         raise ShapeError(

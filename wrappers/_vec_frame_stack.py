@@ -26,6 +26,14 @@ def stackers_of(layer: sb3.VecFrameStack) -> dict[Any, Stacker]:
     }
 
 
+def rounding_dtype(normalizer: sb3.VecNormalize | None, stackers: dict[Any, Stacker]) -> str | None:
+    """Return the integer dtype, if any, in which `stackers` would keep what `normalizer` has normalized."""
+    if normalizer is None or not normalizer.norm_obs:
+        return None
+    keys = normalizer.norm_obs_keys or stackers
+    return next((str(s.dtype) for key, s in stackers.items() if key in keys and s.dtype.kind != "f"), None)
+
+
 class VecFrameStack(Layer, sb3.VecFrameStack):
     """Stacks each environment's latest frames, oldest first. Frames from before the episode are zeros.
 
@@ -49,15 +57,14 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
         sb3.VecFrameStack.__init__(self, venv, int(n_stack), channels_order)
         self.n_offset = int(n_offset)
         self._frames = FrameHistory(stackers_of(self), self.num_envs)
-        for key, part in _parts(self).items():
-            if n_offset == 1:
+        if n_offset == 1:
+            for key, part in _parts(self).items():
                 part.stacked_obs = self._frames.histories[key]  # where scripts look for the current stack
-            inner = sb3.unwrap_vec_normalize(venv)
-            if inner and inner.norm_obs and part.stacked_obs.dtype.kind != "f" and key in (inner.norm_obs_keys or [None]):
-                warn(
-                    f"VecFrameStack rounds the normalized observations to {part.stacked_obs.dtype}, the dtype of their "
-                    "space, as SB3 does. Put VecNormalize outside the stack, or give the space a float dtype."
-                )
+        if dtype := rounding_dtype(sb3.unwrap_vec_normalize(venv), self._frames.stackers):
+            warn(
+                f"VecFrameStack rounds the normalized observations to {dtype}, the dtype of their space, as SB3 "
+                "does. Put VecNormalize outside the stack, or give the space a float dtype."
+            )
 
     def reset(self) -> Any:
         """Reset every environment, and its history."""
@@ -70,7 +77,9 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
             if "terminal_observation" in infos[position]:
                 terminals[position] = infos[position]["terminal_observation"]
             else:
-                warn("VecFrameStack got an episode's end without info['terminal_observation'], so it cannot stack that.")
+                warn(
+                    "VecFrameStack got an episode's end without info['terminal_observation'], so it cannot stack that."
+                )
         stacks = self._frames.update(observations, starts, terminals, rows)
         for position, terminal in terminals.items():
             infos[position]["terminal_observation"] = terminal

@@ -68,7 +68,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
     def reset(self) -> Any:
         """Reset every environment, and the returns."""
-        observations = self.venv.reset()
+        observations: Any = self.venv.reset()
         if self.training:
             observations, _ = self._learn(observations, None, ...)
         self.old_obs = observations
@@ -134,7 +134,9 @@ class VecNormalize(Layer, sb3.VecNormalize):
         good = np.ones(len(env_ids), np.bool_)
         for what, batch, stand_in in suspects[::-1]:
             # Also a value whose square, summed over the rows, would be infinite.
-            limit = math.sqrt(float(np.finfo(batch.dtype).max) / (4 * batch.size)) if batch.dtype.kind == "f" else math.inf
+            limit = (
+                math.sqrt(float(np.finfo(batch.dtype).max) / (4 * batch.size)) if batch.dtype.kind == "f" else math.inf
+            )
             bad = ~(np.abs(batch) <= limit)
             if not bad.any():
                 continue
@@ -277,7 +279,16 @@ def attach(state: dict[str, Any], venv: sb3.VecEnv, source: Any, kind: type = Ve
     fresh = VecNormalize(
         venv, norm_obs=state["norm_obs"], clip_obs=state["clip_obs"], norm_obs_keys=state["norm_obs_keys"]
     )
-    own = ("num_envs", "observation_space", "obs_spaces", "action_space", "render_mode", "metadata", "_seeds", "_options")
+    own = (
+        "num_envs",
+        "observation_space",
+        "obs_spaces",
+        "action_space",
+        "render_mode",
+        "metadata",
+        "_seeds",
+        "_options",
+    )
     normalizer: Any = kind.__new__(kind)  # type: ignore[call-overload]
     normalizer.__setstate__({**fresh.__getstate__(), **state, **{k: v for k, v in vars(fresh).items() if k in own}})
     normalizer.set_venv(venv)

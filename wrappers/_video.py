@@ -36,13 +36,17 @@ class VideoWriter:
     def add(self, frame: Any) -> None:
         """Append one RGB frame."""
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] != 3:
-            raise ValueError("render() did not return an RGB image. Create the environment with render_mode='rgb_array'.")
+            raise ValueError(
+                "render() did not return an RGB image. Create the environment with render_mode='rgb_array'."
+            )
         if self._frames is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch()  # an error here names the path; ffmpeg's would be a broken pipe
             options = _ENCODINGS[self._path.suffix.lower()]
             size = frame.shape[1], frame.shape[0]
-            self._frames = self._ffmpeg.write_frames(str(self._path), size, fps=self._fps, ffmpeg_log_level="error", **options)
+            self._frames = self._ffmpeg.write_frames(
+                str(self._path), size, fps=self._fps, ffmpeg_log_level="error", **options
+            )
             self._frames.send(None)
         self._frames.send(np.ascontiguousarray(frame, np.uint8))
 
@@ -62,7 +66,9 @@ class RecordEpisodes(EpisodeHook):
 
     beside_env = True
 
-    def __init__(self, when: int | Callable[[Episode], bool] = 1, *, format: str = "mp4", fps: float | None = None) -> None:
+    def __init__(
+        self, when: int | Callable[[Episode], bool] = 1, *, format: str = "mp4", fps: float | None = None
+    ) -> None:
         if f".{format}" not in _ENCODINGS:
             raise ValueError(f'format must be "gif" or "mp4", not {format!r}.')
         if not callable(when) and when < 1:

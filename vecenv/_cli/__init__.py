@@ -29,7 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"vecenv {vecenv.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, summary: str, first: str, first_help: str = "a saved agent: its folder, or the model file") -> Any:
+    def add(
+        name: str, summary: str, first: str, first_help: str = "a saved agent: its folder, or the model file"
+    ) -> Any:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         command.add_argument(first.lower(), metavar=first, help=first_help)
         return command

@@ -29,15 +29,24 @@ def inspect(path: str, json: bool) -> None:
     """Describe a saved agent, without running any code in it."""
     agent = read_agent(path)
     pipeline = agent.pipeline
-    layers, statistics = [], {}
+    layers = []
+    statistics: dict[str, Any] = {}
     for record in pipeline.records:
         settings = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon") if record.state else ()
         layers.append({**record.entry, **{name: np.asarray(record.state[name]).tolist() for name in settings}})
         if record.state:
             observed = record.state["obs_rms"] if record.state["norm_obs"] else {}
-            named = {f"obs_rms.{k}": v for k, v in observed.items()} if isinstance(observed, dict) else {"obs_rms": observed}
+            named = (
+                {f"obs_rms.{k}": v for k, v in observed.items()}
+                if isinstance(observed, dict)
+                else {"obs_rms": observed}
+            )
             statistics.update(named, ret_rms=record.state["ret_rms"])
-    facts = {"algorithm": agent.algorithm, "layout": agent.layout, "timesteps": agent.archive.data.get("num_timesteps") or None}
+    facts = {
+        "algorithm": agent.algorithm,
+        "layout": agent.layout,
+        "timesteps": agent.archive.data.get("num_timesteps") or None,
+    }
     spaces = {"observation_space": pipeline.observation_space, "action_space": pipeline.action_space}
     if json:
         report = {
@@ -72,7 +81,8 @@ def evaluate(path: str, env: str, episodes: int, seed: int, stochastic: bool, gi
         masked = "Maskable" in type(policy.policy).__name__ and game.has_wrapper_attr("action_masks")
         for episode in with_progress(range(episodes), "Episodes"):
             observation, _ = game.reset(seed=seed + episode)
-            state, rewards, done = None, [], False
+            state, done = None, False
+            rewards: list[float] = []
             while not done:
                 if video and episode == 0:
                     video.add(game.render())
@@ -83,7 +93,8 @@ def evaluate(path: str, env: str, episodes: int, seed: int, stochastic: bool, gi
                 done = terminated or truncated
             returns.append(sum(rewards))
             lengths.append(len(rewards))
-    print(f"Mean return {np.mean(returns):.2f} +/- {np.std(returns):.2f} over {episodes} episodes of {np.mean(lengths):.0f} steps")
+    score = f"{np.mean(returns):.2f} +/- {np.std(returns):.2f}"
+    print(f"Mean return {score} over {episodes} episodes of {np.mean(lengths):.0f} steps")
 
 
 def convert(src: str, dst: str, env: str | None) -> None:

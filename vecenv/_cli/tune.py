@@ -25,7 +25,9 @@ def _arrangements(n_envs: int) -> list[dict[str, Any] | None]:
 
 def _steps_per_second(env: Any, n_envs: int, options: dict[str, Any] | None, seconds: float) -> float:
     with ExitStack() as stack:
-        venv = make_vec_env(env, n_envs, 0, vec_env_cls=SubprocVecEnv if options else DummyVecEnv, vec_env_kwargs=options)
+        venv = make_vec_env(
+            env, n_envs, 0, vec_env_cls=SubprocVecEnv if options else DummyVecEnv, vec_env_kwargs=options
+        )
         stack.callback(venv.close)
         batches: list[Any] = [[venv.action_space.sample() for _ in range(n_envs)] for _ in range(16)]
         if venv.action_space.shape is not None:
@@ -59,4 +61,5 @@ def tune(env_id: str, n_envs: int, seconds: float) -> None:
     if callable(env):
         print(f"from {module} import {function}")
     extra = f", vec_env_kwargs={best}" if best else ""
-    print(f"venv = make_vec_env({function if callable(env) else repr(env)}, n_envs={n_envs}, vec_env_cls={backend}{extra})")
+    source = function if callable(env) else repr(env)
+    print(f"venv = make_vec_env({source}, n_envs={n_envs}, vec_env_cls={backend}{extra})")

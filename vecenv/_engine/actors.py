@@ -63,6 +63,11 @@ class ShardActor:
 class ActorWorker(Worker):
     """One actor, and its successors."""
 
+    #: The reply, the stack of a command that timed out, or the actor's death; None while there is none.
+    _outcome: Any
+    _loaded: Any
+    _launched: float
+
     def __init__(self, indices: range, transport: "ActorTransport") -> None:
         super().__init__(indices)
         self._transport, self._session = transport, transport.session
@@ -123,7 +128,7 @@ class ActorWorker(Worker):
         timeout = self._transport.timeout
         seconds = None if timeout in (None, math.inf) or command == "load" else time_allowed(timeout, command, targets)
         self.request = self.actor.execute.remote(encode_command(command, targets, args), seconds)
-        self._outcome: Any = None
+        self._outcome = None
 
 
 class ActorTransport(Transport):

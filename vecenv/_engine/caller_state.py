@@ -35,7 +35,9 @@ class _RecordingPickler(cloudpickle.Pickler):
         self._modules = modules
 
     def reducer_override(self, obj: Any) -> Any:
-        self._modules.add(_module_of(obj))
+        # A lambda or a local class travels by value, without the module that it was written in.
+        if not (isinstance(obj, type | FunctionType) and "<" in obj.__qualname__):
+            self._modules.add(_module_of(obj))
         return super().reducer_override(obj)
 
 

@@ -78,7 +78,7 @@ class Channel:
             if not self._inbox and len(data) >= _HEADER_SIZE:
                 mark, number, length = _HEADER.unpack_from(data)
                 if length == len(data) - _HEADER_SIZE and mark == _MARK:
-                    return number, data[_HEADER_SIZE :]
+                    return number, data[_HEADER_SIZE:]
             self._inbox += data
 
     def read_text(self, seconds: float) -> str:
@@ -109,7 +109,7 @@ class Channel:
         end = _HEADER_SIZE + length
         if len(self._inbox) < end:
             return None
-        payload = bytes(self._inbox[_HEADER_SIZE : end])
+        payload = bytes(self._inbox[_HEADER_SIZE:end])
         del self._inbox[:end]
         return number, payload
 

@@ -78,7 +78,10 @@ def boot() -> NoReturn:
         role, source, state = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):
         os._exit(1)  # the caller went away while starting this process
-    sock = socket.fromshare(source) if sys.platform == "win32" else socket.socket(fileno=source)
+    if sys.platform == "win32":
+        sock = socket.fromshare(source)
+    else:
+        sock = socket.socket(fileno=source)
     sock.set_inheritable(False)
     state.prepare()
     (run_template if role == "template" else serve)(sock, state, None)
@@ -127,7 +130,9 @@ class Launcher:
             pass_fds=() if sys.platform == "win32" else (sock.fileno(), *self._descriptors),
         )
         assert child.stdin
-        source = sock.share(child.pid) if sys.platform == "win32" else sock.fileno()
+        source: Any = sock.fileno()
+        if sys.platform == "win32":
+            source = sock.share(child.pid)
         with suppress(BrokenPipeError), child.stdin:  # its death is reported when it is first asked something
             pickle.dump((role, source, self._state), child.stdin)
         return Process(child.pid, child.poll, child.send_signal)

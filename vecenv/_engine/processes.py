@@ -41,6 +41,11 @@ class ProcessWorker(Worker):
 
     process: Process
     channel: Channel
+    _number: int
+    _answered: int
+    _reply: bytes | None
+    _gone: bool
+    _checked: float
 
     def __init__(self, indices: range, transport: "ProcessTransport") -> None:
         super().__init__(indices)
@@ -115,7 +120,7 @@ class ProcessWorker(Worker):
                 raise
         self.channel = Channel(ours)
         self._number = self._answered = 0
-        self._reply: bytes | None = None
+        self._reply = None
         self._gone = False
         self._checked = 0.0
         self.starting = True
@@ -156,7 +161,7 @@ def _describe_exit(code: int | None) -> str:
 class ProcessTransport(Transport):
     """The worker processes of one `SubprocVecEnv`."""
 
-    def __init__(self, env_fns: Sequence[EnvFn], start_method: str, timeout: float | None, first_is_inline: bool) -> None:
+    def __init__(self, env_fns: Sequence[EnvFn], start_method: str, timeout: float | None) -> None:
         self.workers: list[ProcessWorker] = []
         self.close_seconds = CLOSE_SECONDS if timeout is None else timeout
         self.spin_flag, self.last_reply, self._cores_suffice = 0, 0.0, False
@@ -166,8 +171,7 @@ class ProcessTransport(Transport):
         self.pinning: Pinning | None = None
         self.memory = SharedMemory()
         try:
-            # Environment 0 may be built already, and then must not be pickled; `dict` holds its place.
-            self.launcher = Launcher(start_method, [dict, *env_fns[1:]] if first_is_inline else env_fns, self.memory.descriptors)
+            self.launcher = Launcher(start_method, env_fns, self.memory.descriptors)
         except BaseException:
             self.memory.close()
             raise
@@ -207,7 +211,11 @@ class ProcessTransport(Transport):
         if self.pinning:
             self.pinning.follow_caller()
         shared = self._actions
-        if type(actions) is not np.ndarray or shared is None or (actions.shape, actions.dtype) != (shared.shape, shared.dtype):
+        if (
+            type(actions) is not np.ndarray
+            or shared is None
+            or (actions.shape, actions.dtype) != (shared.shape, shared.dtype)
+        ):
             shared = self._share_actions(workers, actions)
             if shared is None:
                 return super().start_step(workers, actions)

@@ -27,7 +27,9 @@ def loopback_only() -> Iterator[None]:
         settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         for name, value in settings.items():
             before = os.environ.get(name)
-            stack.callback(os.environ.pop, name) if before is None else stack.callback(os.environ.update, {name: before})
+            stack.callback(os.environ.pop, name) if before is None else stack.callback(
+                os.environ.update, {name: before}
+            )
             os.environ[name] = value
         require("ray", "ray", "Stepping on a cluster")
         # Both fail loudly if Ray renames them, rather than let it start with its defaults.
@@ -42,10 +44,14 @@ class RaySession:
     # The sessions that share a connection which vecenv made. The last to close ends it.
     _sharing: "set[RaySession]" = set()  # noqa: RUF012
 
-    def __init__(self, address: str | None, num_cpus: float, num_gpus: float, resources: Mapping[str, float] | None) -> None:
+    def __init__(
+        self, address: str | None, num_cpus: float, num_gpus: float, resources: Mapping[str, float] | None
+    ) -> None:
         self._ray: Any = require("ray", "ray", "Stepping on a cluster")
         self._options = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": dict(resources or {})}
-        self._needs = {name: amount for name, amount in {"CPU": num_cpus, "GPU": num_gpus, **(resources or {})}.items() if amount}
+        self._needs = {
+            name: amount for name, amount in {"CPU": num_cpus, "GPU": num_gpus, **(resources or {})}.items() if amount
+        }
         if any(amount < 0 for amount in self._needs.values()):
             raise ValueError(f"An actor's resources cannot be negative: {self._needs}.")
         self._actors: list[Any] = []
@@ -72,18 +78,23 @@ class RaySession:
     def room(self) -> float:
         """How many actors the cluster's nodes can hold."""
         nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        fits = (min((math.floor(node.get(k, 0) / v + 1e-9) for k, v in self._needs.items()), default=math.inf) for node in nodes)
+        fits = (
+            min((math.floor(node.get(k, 0) / v + 1e-9) for k, v in self._needs.items()), default=math.inf)
+            for node in nodes
+        )
         return sum(fits)
 
     def check_room(self, n_actors: int) -> None:
         """Raise if the cluster can never hold that many, where Ray would wait for ever."""
         if n_actors > (room := self.room()):
             totals = self.ray.cluster_resources()
-            short = [name for name, amount in self._needs.items() if totals.get(name, 0) < amount * n_actors] or self._needs
+            short = [
+                name for name, amount in self._needs.items() if totals.get(name, 0) < amount * n_actors
+            ] or self._needs
             has = ", ".join(f"{totals.get(name, 0):g} {name}" for name in short)
             raise ValueError(
-                f"The cluster is short of {', '.join(short)}: it has {has}, and its nodes can hold {room} actors that each "
-                f"need {self._needs}, not {n_actors}. Add nodes, ask for less, or use fewer actors."
+                f"The cluster is short of {', '.join(short)}: it has {has}, and its nodes can hold {room} actors "
+                f"that each need {self._needs}, not {n_actors}. Add nodes, ask for less, or use fewer actors."
             )
 
     def describe_unplaced(self) -> str:

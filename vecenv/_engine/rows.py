@@ -100,9 +100,7 @@ class Rows:
         """Return the observations of `indices` (default: all; an int gives one) in fresh arrays."""
         if indices is None and self.array is not None:
             return self.array.copy()
-        parts = {
-            key: array.copy() if indices is None else array.take(indices, 0) for key, array in self.parts.items()
-        }
+        parts = {key: array.copy() if indices is None else array.take(indices, 0) for key, array in self.parts.items()}
         if self.array is not None:
             return parts[None]
         return tuple(parts.values()) if self.is_tuple else parts

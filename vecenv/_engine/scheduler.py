@@ -127,7 +127,10 @@ class Scheduler:
         if self.restarts:
             self.restarts.note_seeds(seeds)
         self.out_of_step = True
-        self.ask("reset", {w: (w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers})
+        self.ask(
+            "reset",
+            {w: (w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers},
+        )
         self._held.clear()
         self.out_of_step = False
         if self.restarts:
@@ -149,7 +152,8 @@ class Scheduler:
         """Run anything but a step on several workers at once. A worker that is replaced meanwhile is asked again."""
         self.check_alive(requests)
         self._settle(requests)
-        self._answers = answers = {}
+        self._answers = {}
+        answers = self._answers
         try:
             while waiting := [worker for worker in requests if worker not in answers]:
                 for worker in waiting:
@@ -253,7 +257,9 @@ class Scheduler:
             worker.command or "", f"{worker.command}()"
         )
         restarting = self.restarts is not None and self.restarts.on_failure
-        advice = "" if restarting or moment == "the constructor" else ' Pass on_failure="restart" to replace it and go on.'
+        advice = (
+            "" if restarting or moment == "the constructor" else ' Pass on_failure="restart" to replace it and go on.'
+        )
         who = f"The process running {name_envs(worker.indices)}"
         stack = worker.abort()
         worker.command = None

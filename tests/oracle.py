@@ -1,0 +1,64 @@
+"""Comparison with stock SB3, bit for bit."""
+
+import copy
+import subprocess
+import sys
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+
+
+def assert_same(ours, theirs, where="value"):
+    """Equal in type, dtype, shape and every bit. Monitor's wall clock is left out."""
+    if isinstance(theirs, Mapping):
+        assert list(ours) == list(theirs), where
+        for key in theirs:
+            if not (key == "t" and where.endswith("['episode']")):
+                assert_same(ours[key], theirs[key], f"{where}[{key!r}]")
+        return
+    assert type(ours) is type(theirs), where
+    if isinstance(theirs, list | tuple):
+        assert len(ours) == len(theirs), where
+        for position, pair in enumerate(zip(ours, theirs)):
+            assert_same(*pair, f"{where}[{position}]")
+    elif isinstance(theirs, np.ndarray | np.generic):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
+        assert ours.tobytes() == theirs.tobytes(), f"{where}: {ours} != {theirs}"
+    else:
+        assert ours == theirs, where
+
+
+def play(venv, n_steps, keep=lambda result: result):
+    """Everything that `venv` returns for fixed seeds and actions. Nothing is copied, so reuse would show."""
+    space = copy.deepcopy(venv.action_space)
+    space.seed(0)
+    venv.seed(3)
+    results = [keep(venv.reset())]
+    for _ in range(n_steps):
+        results.append(keep(venv.step(np.array([space.sample() for _ in range(venv.num_envs)]))))
+    return results
+
+
+def statistics_of(normalizer):
+    observed = normalizer.obs_rms if normalizer.norm_obs else {}
+    parts = {**(observed if isinstance(observed, dict) else {"obs": observed}), "returns": normalizer.ret_rms}
+    return {key: copy.deepcopy(vars(part)) for key, part in parts.items()}
+
+
+def weights_of(model):
+    return {name: tensor.numpy().copy() for name, tensor in model.policy.state_dict().items()}
+
+
+def run_script(folder, code, *args, timeout=120, check=True):
+    """Run `code` as a user's script in `folder`, where it can import `tests.envs`."""
+    script = Path(folder, "script.py")
+    script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{textwrap.dedent(code)}")
+    result = subprocess.run(
+        [sys.executable, script, *map(str, args)], cwd=folder, capture_output=True, text=True, timeout=timeout
+    )
+    assert result.returncode == 0 or not check, result.stderr
+    return result
