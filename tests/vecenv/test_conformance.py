@@ -82,6 +82,28 @@ def test_generated_spaces_and_episode_lengths_equal_sb3s(space, action_space, le
         assert_same(play(ours, 13), play(sb3.DummyVecEnv(env_fns), 13))
 
 
+_scalars = st.one_of(
+    st.booleans(),
+    st.integers(-(2**70), 2**70),
+    st.floats(allow_nan=False),
+    st.floats(width=32, allow_nan=False).map(np.float32),
+    st.integers(0, 9).flatmap(
+        lambda n: st.sampled_from([np.int32(n), np.int64(n), np.float64(n), np.bool_(n), np.int8(n)])
+    ),
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "b", 3]), _scalars), min_size=1, max_size=3), st.booleans())
+def test_generated_infos_keep_their_types(infos, alike):
+    def env_fn(shift):
+        return Counter(edit=lambda env, result: [*result[:4], dict(infos[(env.t + shift) % len(infos)])])
+
+    env_fns = [partial(env_fn, 0 if alike else shift) for shift in range(3)]
+    with BACKENDS["packed"](env_fns) as ours:
+        assert_same(play(ours, 7), play(sb3.DummyVecEnv(env_fns), 7))
+
+
 def test_a_space_of_no_fixed_size_is_pickled(backend):
     space = spaces.Dict({"words": spaces.Text(8), "items": spaces.Sequence(spaces.Discrete(3)), "vector": envs.VECTOR})
     single = Sampled(space)

@@ -134,9 +134,11 @@ class Shard:
                     info["terminal_observation"] = snapshot(observation)
                     moment = "reset()"
                     reset_infos[index] = self._reset_one(index)
+                elif type(info) is dict and not info:
+                    ends[index], info = 0, {"TimeLimit.truncated": truncated}
                 else:
                     ends[index] = 0
-                    info = info.copy() if type(info) is dict and (remote or not info) else snapshot_info(info)
+                    info = info.copy() if remote and type(info) is dict else snapshot_info(info)
                     info["TimeLimit.truncated"] = truncated
             except Exception as error:
                 info = None
@@ -216,7 +218,7 @@ class Shard:
         observation, info = result
         self.rows.write(index, observation)
         try:
-            return snapshot(info)
+            return {} if type(info) is dict and not info else snapshot(info)
         except Exception:  # SB3 never copies a reset's info, so anything may be in it
             return info
 

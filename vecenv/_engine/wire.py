@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._engine import info_tables
 from vecenv._engine.failures import ContractError, Failure
 from vecenv._engine.pickling import dump_command, dump_reply, loads
 from vecenv._engine.rows import Rows
@@ -51,6 +52,8 @@ def decode_reply(data: bytes, indices: Sequence[int], rows: Rows | None) -> Repl
     """The caller's half of a reply. Rows that came in the message are stored in `rows`."""
     if not data:
         return [{"TimeLimit.truncated": False} for _ in indices], {}, []
+    if data.startswith(info_tables.MARK):
+        return info_tables.unpack(data), {}, []
     values, reset_infos, failures, packed, exported = loads(data)
     for info, key, code in packed:
         info[key] = _UNPACKERS[code](info[key])
@@ -70,6 +73,7 @@ class Host:
         self.shard = Shard(0, self._env_fns, remote=True)
         self._memory: Any = None
         self._shared_step = b""
+        self._tables = info_tables.TableWriter()
         self._shared_actions: Any = None
 
     def execute(self, data: bytes) -> bytes:
@@ -77,12 +81,11 @@ class Host:
         if data == self._shared_step:
             indices, actions = self._shared_actions
             values, reset_infos, failures = reply = self.shard.step(indices, actions.copy())
-            if not (reset_infos or failures):
+            if not (reset_infos or failures) and {*map(type, values)} == {dict}:
                 for info in values:
-                    if len(info) != 1 or info["TimeLimit.truncated"] is not False or type(info) is not dict:
-                        break
-                else:
-                    return b""  # nothing to tell but what is in the rows
+                    if len(info) != 1 or info["TimeLimit.truncated"] is not False:
+                        return self._tables.pack(values) or self._encode("step", indices, reply)
+                return b""  # nothing to tell but what is in the rows
             return self._encode("step", indices, reply)
         command, indices, args = loads(data)
         if type(indices) is tuple:
