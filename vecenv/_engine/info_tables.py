@@ -1,6 +1,6 @@
 """A short form for the usual step: every environment's info has the same keys, and only scalars.
 
-Such infos travel as one packed table. For MuJoCo's that takes half the time of pickling them.
+Such infos travel as one packed table. Against pickling them, that saves 3% of a HalfCheetah step.
 """
 
 import pickle
