@@ -1,0 +1,56 @@
+"""The README's code, the manual's, the examples and the benchmarks all run."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.oracle import ROOT, run_script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def _blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page, "python")], ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    commands = [line.partition("#")[0].split() for block in _blocks(page, "sh") for line in block.splitlines()]
+    calls = [f"assert main({command[1:]}) == 0" for command in commands if command[0] == "vecenv"]
+    code = "\n".join([*_blocks(page, "python"), "from vecenv._cli import main", *calls, "print('the end')"])
+    assert run_script(tmp_path, code).stdout.endswith("the end\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            assert anchor in [title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", path.read_text(), re.M)]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "printed", "written"),
+    [
+        ("quickstart", [2048], "Mean return of the loaded policy", "quickstart/manifest.json"),
+        ("collector", [], "policy version 1", "fragments/31.zip"),
+        ("hooks", [], "widest_angle", "hooks/videos/*.gif"),
+        ("distributed", [2], "Mean return of the loaded policy", "distributed/vec_normalize.pkl"),
+    ],
+)
+def test_an_example_runs(name, arguments, printed, written, tmp_path):
+    assert printed in run_script(tmp_path, (ROOT / f"examples/{name}.py").read_text(), *arguments).stdout
+    assert list((tmp_path / "runs").glob(written))
+
+
+@pytest.mark.timeout(420)
+def test_the_benchmarks_run_in_quick_mode(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--quick", "--out", tmp_path]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=400)
+    assert len(json.loads((tmp_path / "results.json").read_text())["targets"]) > 30
+    assert (tmp_path / "throughput.png").exists()
