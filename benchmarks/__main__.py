@@ -28,6 +28,7 @@ _OTHERS = [
     asynchronous.curves,
     cluster.ray,
     soak.faults,
+    soak.guards,
     soak.leaks,
 ]
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}

@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import psutil
@@ -12,6 +12,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from benchmarks.contenders import make, timed
+from benchmarks.timing import interleave
 from benchmarks.workloads import WORKLOADS
 from vecenv import SubprocVecEnv, make_vec_env
 
@@ -49,6 +51,27 @@ def faults(report):
     print(f"\nPPO on CartPole, with {n_faults} faults")
     report.target("restarts", restarts, n_faults)
     report.target("mean return of 20 episodes", evaluate_policy(model, make_vec_env(_CARTPOLE, seed=1), 20)[0], 475)
+
+
+def guards(report):
+    """What a timeout and restarts cost a step in which nothing goes wrong."""
+    settings = {
+        "default options": {},
+        "timeout": {"timeout": 60},
+        "timeout and restarts": {"timeout": 60, "on_failure": "restart"},
+    }
+    with ExitStack() as stack:
+        runs = {
+            name: timed(stack, make("vecenv SubprocVecEnv", _CARTPOLE, 16, **options))
+            for name, options in settings.items()
+        }
+        rates = interleave(runs, report.rounds, report.seconds)
+    default = rates["default options"]
+    report.table(
+        "CartPole x 16 with guards",
+        "% of the default's speed",
+        {name: 100 * np.divide(values, default) for name, values in rates.items()},
+    )
 
 
 def _holdings():

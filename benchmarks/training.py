@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.contenders import SB3, make
+from benchmarks.contenders import OURS, SB3, make
 from benchmarks.timing import interleave, ratio
 from benchmarks.workloads import WORKLOADS
 from vecenv.serialize import export_onnx, save_stable_model
@@ -21,7 +22,8 @@ def ppo(report):
     n_envs, steps = (4, 512) if report.quick else (16, 4096)
     shares = {}
 
-    def learn(name, model):
+    def learn(name, model, threads):
+        torch.set_num_threads(threads)
         venv, inside = model.get_env(), [0.0]
 
         def timed_step(actions):
@@ -39,10 +41,18 @@ def ppo(report):
 
     with ExitStack() as stack:
         runs = {}
-        for name in (*SB3, "vecenv SubprocVecEnv", "vecenv auto"):
-            venv = make(name, WORKLOADS["HalfCheetah"][0], n_envs, layers=True)
+        stack.callback(torch.set_num_threads, default := torch.get_num_threads())
+        for backend, threads in [
+            *((name, default) for name in (*SB3, *OURS)),
+            ("SB3 DummyVecEnv", 1),
+            ("vecenv auto", 1),
+        ]:
+            venv = make(backend, WORKLOADS["HalfCheetah"][0], n_envs, layers=True)
             stack.callback(venv.close)
-            runs[name] = partial(learn, name, PPO("MlpPolicy", venv, n_steps=128, batch_size=512, seed=0, device="cpu"))
+            name = backend if backend not in runs else f"{backend}, one torch thread"
+            runs[name] = partial(
+                learn, name, PPO("MlpPolicy", venv, n_steps=128, batch_size=512, seed=0, device="cpu"), threads
+            )
         rates = interleave(runs, -(-report.rounds // 2))
     report.table(f"PPO on HalfCheetah x {n_envs}", "steps/s", rates)
     report.table("Share of that time in step()", "%", shares)

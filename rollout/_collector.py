@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecenv._batches import put, take
+from vecenv._engine.worker import CLOSE_SECONDS
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
 from vecenv.rollout._inference import Inference
@@ -169,10 +170,12 @@ class RolloutCollector(FragmentSource):
                 )
                 self._tracks[env_id].choices.append(choice)
 
-    def _receive(self, summary: Summary, everything: bool = False) -> list[tuple[int, Any, bool, dict[str, Any]]]:
+    def _receive(self, summary: Summary, draining: bool = False) -> list[tuple[int, Any, bool, dict[str, Any]]]:
         start = time.perf_counter()
-        wanted = self._in_flight if everything else min(self._min_ready, self._in_flight)
-        observations, rewards, dones, infos, env_ids = recv(self.venv, wanted, None if everything else _WAIT_SECONDS)
+        wanted = self._in_flight if draining else min(self._min_ready, self._in_flight)
+        observations, rewards, dones, infos, env_ids = recv(
+            self.venv, wanted, CLOSE_SECONDS if draining else _WAIT_SECONDS
+        )
         now = time.perf_counter()
         self.monitor.wait_seconds += now - start
         self._idle, self._in_flight = env_ids, self._in_flight - len(env_ids)
@@ -252,4 +255,4 @@ class RolloutCollector(FragmentSource):
     def _release(self) -> None:
         self._pause()
         if self._running and self._in_flight and not getattr(self.venv.unwrapped, "closed", False):
-            self._receive(self.summary, everything=True)  # so that venv can be stepped again
+            self._receive(self.summary, draining=True)  # so that venv can be stepped again

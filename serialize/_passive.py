@@ -20,18 +20,17 @@ def is_passive(layer: sb3.VecEnvWrapper) -> bool:
         and layer.action_space == layer.venv.action_space
         and kind.step is sb3.VecEnv.step
         and kind.step_async is sb3.VecEnvWrapper.step_async
-        and _hands_on(kind.reset, "reset")
-        and _hands_on(kind.step_wait, "step_wait")
+        and hands_on(kind.reset, "self.venv.reset()")
+        and hands_on(kind.step_wait, "self.venv.step_wait()")
     )
 
 
-def _hands_on(method: Any, name: str) -> bool:
-    """Whether `method` returns the observations of `self.venv.<name>()`, and does nothing else with them."""
+def hands_on(method: Any, call: str) -> bool:
+    """Whether `method` returns the observations that `call` gives it, and does nothing else with them."""
     try:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))))
     except (OSError, TypeError, SyntaxError):
         return False
-    call = f"self.venv.{name}()"
 
     def observations(node: Any) -> str:
         return ast.unparse(node.elts[0] if isinstance(node, ast.Tuple) else node) if node else ""

@@ -9,7 +9,7 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 
-from vecenv.serialize._passive import is_passive
+from vecenv.serialize._passive import hands_on, is_passive
 from vecenv.serialize._spaces import SpacesOnly, shape_of, space_from_json, space_to_json
 from vecenv.wrappers._layer import Layer, chain
 from vecenv.wrappers._statistics_files import DEFAULTS
@@ -49,19 +49,23 @@ def normalizer_record(state: dict[str, Any], source: Any = Record.source) -> Rec
     return Record({"type": "normalize"}, {**DEFAULTS, **state}, source)
 
 
-def _is_plain(layer: Any, base: type, methods: tuple[str, ...]) -> bool:
-    """Whether `layer` is a `base` that transforms as SB3's or vecenv's own class does."""
-    own = ("stable_baselines3.", "vecenv.")
-    return isinstance(layer, base) and all(getattr(type(layer), name).__module__.startswith(own) for name in methods)
+def _is_plain(layer: Any, base: type) -> bool:
+    """Whether `layer` is a `base` that transforms observations as SB3's or vecenv's own class does."""
+    return isinstance(layer, base) and all(
+        name in ("reset", "step_wait") and hands_on(vars(kind)[name], f"super().{name}()")
+        for kind in type(layer).__mro__
+        if not kind.__module__.startswith(("stable_baselines3.", "vecenv."))
+        for name in vars(kind).keys() & {"reset", "step_wait", "normalize_obs", "_normalize_obs"}
+    )
 
 
 def record(layer: sb3.VecEnvWrapper) -> Record:
     """Describe one layer, be it SB3's, vecenv's or the user's."""
     layer_: Any = layer
-    if _is_plain(layer, sb3.VecNormalize, ("normalize_obs", "_normalize_obs")):
+    if _is_plain(layer, sb3.VecNormalize):
         names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite")
         return normalizer_record({name: value for name, value in vars(layer).items() if name in names})
-    if _is_plain(layer, sb3.VecFrameStack, ("reset", "step_wait")):
+    if _is_plain(layer, sb3.VecFrameStack):
         stackers = stackers_of(layer_)
         first = next(iter(stackers.values()))
         # For a vector the two orders are the same thing.

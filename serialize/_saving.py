@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecenv._errors import warn
 from vecenv.serialize._algorithms import name_of
 from vecenv.serialize._archive import Archive, archive_of
 from vecenv.serialize._checkpoint import Agent, write_checkpoint
 from vecenv.serialize._folder import MODEL
-from vecenv.serialize._pipeline import Pipeline, training_chain
+from vecenv.serialize._pipeline import Pipeline, record, training_chain
 
 
 def save_stable_model(
@@ -38,6 +38,13 @@ def save_stable_model(
     if model.get_env() is None and vec_normalize is None:
         warn("The model has no environment, so it is saved with no layers. Pass any as vec_normalize.")
     folder = Path(output_dir)
-    pipeline = Pipeline.of(training_chain(model, vec_normalize))
+    members = training_chain(model, vec_normalize)
+    for layer in members:
+        if isinstance(layer, VecNormalize) and record(layer).type == "custom":
+            warn(
+                f"{type(layer).__name__} normalizes in a way of its own, so its statistics are not in the "
+                "checkpoint. Call its save() too."
+            )
+    pipeline = Pipeline.of(members)
     agent = Agent(name_of(type(model)), Archive(folder / MODEL, archive_of(model)), pipeline)
     write_checkpoint(folder, agent, partial(pickle.dump, buffer, protocol=5) if replay_buffer else None)

@@ -31,7 +31,9 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", path.read_text(), re.M)]
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", path.read_text(), re.M)
+            ]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
     else:
         for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
             _run("git", *command.split(), cwd=source)
-        _run(*pip, "install", "--no-deps", "--target", site, f"git+{source.as_uri()}", env={**os.environ, "CC": "false"})
+        _run(
+            *pip, "install", "--no-deps", "--target", site, f"git+{source.as_uri()}", env={**os.environ, "CC": "false"}
+        )
     assert sorted(path.name.partition("-")[0] for path in site.iterdir()) == ["bin", "vecenv", "vecenv"]
     assert (site / "vecenv/py.typed").exists()
     project.mkdir()

@@ -6,14 +6,15 @@ from typing import Any
 
 from vecenv._backend import Backend
 from vecenv._dummy_vec_env import DummyVecEnv
+from vecenv._engine.compatibility import is_packable
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.rows import shared_size
-from vecenv._engine.shard import EnvFn, Shard, is_packable
+from vecenv._engine.shard import EnvFn, Shard
 from vecenv._rehearsal import StepCost, rehearse
 from vecenv._subproc_vec_env import SubprocVecEnv
 
 _log = logging.getLogger("vecenv")
-# What a worker adds to a step: a message each way, and observations that cross from one core to another.
+# What a worker adds to a step: a message each way, and observations and infos that cross between cores.
 _MESSAGE_SECONDS = 25e-6
 _BYTES_PER_SECOND = 5e9
 # From here on a process for each environment costs little, so an unknown one gets that.
@@ -55,7 +56,8 @@ def choose(n_envs: int, cores: int, cost: StepCost | None, known: bool, size: in
         return n_envs - 1, f"{takes}, so a process for each costs little"
 
     def step_seconds(shards: int) -> float:
-        crossing = size / _BYTES_PER_SECOND * (shards > 1)
-        return cost.seconds * -(-n_envs // shards) + _MESSAGE_SECONDS * (shards - 1) + crossing
+        each = -(-n_envs // shards)
+        crossing = size / _BYTES_PER_SECOND + cost.info_seconds * each if shards > 1 else 0
+        return cost.seconds * each + _MESSAGE_SECONDS * (shards - 1) + crossing
 
     return min(range(1, min(cores, n_envs) + 1), key=step_seconds) - 1, f"{takes}, on {cores} usable cores"

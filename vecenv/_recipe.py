@@ -13,7 +13,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecenv._engine.shard import REBUILDING, as_gymnasium
+from vecenv._engine.compatibility import as_gymnasium
+from vecenv._engine.shard import REBUILDING
 
 Wrapper = Callable[..., gym.Env]
 
@@ -70,23 +71,21 @@ class Recipe:
         return self.monitor(env, filename=path, **self.monitor_kwargs)
 
 
-def copy_config(value: Any) -> Any:
+def copy_config(config: Any) -> Any:
     """Copy configuration data at every depth. Live objects in it, such as an opponent's model, stay shared."""
-    if isinstance(value, np.ndarray):
-        return value.copy() if type(value) is np.ndarray and value.flags.writeable else value
-    if type(value) is tuple:
-        return tuple(map(copy_config, value))
-    if isinstance(value, dict):
-        value = copy.copy(value)
-        for key in list(value):
-            value[key] = copy_config(value[key])
-    elif isinstance(value, list):
-        value = copy.copy(value)
-        value[:] = map(copy_config, value)
-    elif isinstance(value, set):
-        value = copy.copy(value)
-    elif isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        value = copy.copy(value)
-        attributes = getattr(value, "__dict__", {})
-        attributes.update(copy_config(attributes))
-    return value
+    memo: dict[int, Any] = {}  # deepcopy returns what it finds here as it is
+    seen, queue = set(), [config]
+    while queue:
+        value = queue.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            queue += [*value, *value.values()]
+        elif isinstance(value, list | tuple | set):
+            queue += value
+        elif isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+            queue += getattr(value, "__dict__", {}).values()
+        elif not (type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject):
+            memo[id(value)] = value
+    return copy.deepcopy(config, memo)

@@ -8,6 +8,7 @@ import ctypes
 import faulthandler
 import mmap
 import os
+import pickle
 import socket
 import statistics
 import struct
@@ -21,7 +22,7 @@ from vecenv._engine.launchers import fork_quietly, forked_process
 
 _BUDGET_SECONDS = 0.05
 _DEADLINE_SECONDS = 2.0
-_RESULT = struct.Struct("dd")
+_RESULT = struct.Struct("ddd")
 _OUTSIDE = ("os.", "shutil.", "socket.", "subprocess.", "signal.", "fcntl.", "resource.", "sqlite3.", "tempfile.")
 _HARMLESS = ("os.listdir", "os.scandir")
 
@@ -31,6 +32,8 @@ class StepCost(NamedTuple):
 
     seconds: float
     computing: float
+    #: What it takes to pickle one info and load it again.
+    info_seconds: float = 0.0
 
 
 def rehearse(env: gym.Env) -> StepCost | None:
@@ -85,15 +88,21 @@ def _time_steps(env: gym.Env) -> StepCost:
 
     env.reset(seed=0)
     times: list[float] = []
+    info_times: list[float] = []
     start, computed = time.perf_counter(), time.process_time()
     sleeps = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
     while len(times) < 3 or (len(times) < 200 and time.perf_counter() - start < _BUDGET_SECONDS):
         action = env.action_space.sample()
         before = time.perf_counter()
-        _, _, terminated, truncated, _ = env.step(action)
+        _, _, terminated, truncated, info = env.step(action)
         times.append(time.perf_counter() - before)
+        before = time.perf_counter()
+        if info:
+            pickle.loads(pickle.dumps(info))
+        info_times.append(time.perf_counter() - before)
         if terminated or truncated:
             env.reset()
-    if resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw == sleeps:
-        return StepCost(statistics.median(times), 1.0)  # any time off the core was other programs' doing
-    return StepCost(statistics.median(times), (time.process_time() - computed) / (time.perf_counter() - start))
+    # If it never slept, any time off the core was other programs' doing.
+    slept = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw > sleeps
+    computing = (time.process_time() - computed) / (time.perf_counter() - start) if slept else 1.0
+    return StepCost(statistics.median(times), computing, statistics.median(info_times))

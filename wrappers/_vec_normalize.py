@@ -17,6 +17,7 @@ from vecenv._engine.snapshots import snapshot
 from vecenv._errors import warn
 from vecenv.wrappers import _normalizing, _statistics_files
 from vecenv.wrappers._layer import Layer, chain
+from vecenv.wrappers._nonfinite import mend
 from vecenv.wrappers._replay_view import ReplayView, calling_algorithm, outer_layers
 
 
@@ -125,32 +126,16 @@ class VecNormalize(Layer, sb3.VecNormalize):
         return observations, rewards
 
     def _learn_around_nonfinite(self, observations: Any, rewards: Any, rows: Any) -> tuple[Any, Any]:
-        env_ids = np.arange(self.num_envs)[rows]
         observations, rewards = copy_of(observations), None if rewards is None else rewards.copy()
-        suspects: list[tuple[str, np.ndarray, Any]] = [] if rewards is None else [("a reward", rewards, 0.0)]
-        for key, statistics in self._statistics().items():
-            what = "an observation" if key is None else f"observation[{key!r}]"
-            suspects.append((what, observations if key is None else observations[key], statistics.mean))
-        good = np.ones(len(env_ids), np.bool_)
-        for what, batch, stand_in in suspects[::-1]:
-            # Also a value whose square, summed over the rows, would be infinite.
-            limit = (
-                math.sqrt(float(np.finfo(batch.dtype).max) / (4 * batch.size)) if batch.dtype.kind == "f" else math.inf
-            )
-            bad = ~(np.abs(batch) <= limit)
-            if not bad.any():
-                continue
-            position, *feature = np.argwhere(bad)[0].tolist()
-            where = f" in feature {feature[0] if len(feature) == 1 else tuple(feature)}" if feature else ""
-            problem = f"Environment {env_ids[position]} returned {what} with {batch[bad][0]}{where}"
-            if self.on_nonfinite == "raise":
-                raise ValueError(
-                    f"{problem}, which would ruin the running statistics. They are unchanged. "
-                    'Fix the environment, or pass on_nonfinite="skip" to VecNormalize.'
-                )
-            warn(f"{problem}. The row is left out of the running statistics, and the value is replaced.")
-            np.copyto(batch, stand_in, "unsafe", bad)
-            good &= ~bad.reshape(len(bad), -1).any(1)
+        suspects = [
+            ("an observation", observations, part.mean)
+            if key is None
+            else (f"observation[{key!r}]", observations[key], part.mean)
+            for key, part in self._statistics().items()
+        ]
+        if rewards is not None:
+            suspects.append(("a reward", rewards, 0.0))
+        good = mend(suspects, np.arange(self.num_envs)[rows], skip=self.on_nonfinite == "skip")
         if good.any():
             for key, statistics in self._statistics().items():
                 statistics.update((observations if key is None else observations[key])[good])

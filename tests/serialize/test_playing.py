@@ -1,6 +1,7 @@
 """What was trained is what is played."""
 
 import json
+import pickle
 import random
 
 import numpy as np
@@ -139,7 +140,7 @@ def test_wrapping_a_model_or_policy_in_memory(layers, tmp_path):
 
 def test_loading_leaves_the_global_generators_alone(saved):
     def states():
-        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
 
     np.random.rand(), random.random(), torch.rand(1)
     before = states()
@@ -188,6 +189,25 @@ def test_a_users_layer_outside_the_normalizer_brings_the_saved_statistics(tmp_pa
     assert_same(actions_of(load_policy("ppo", tmp_path, venv), venv, 20), actions_of(model, model.get_env(), 20))
     with pytest.raises(ValueError, match="other settings or statistics"):
         load_policy("ppo", tmp_path, Doubling(vecenv.VecNormalize(bare_env("PPO"))))
+
+
+def test_a_subclass_is_replayed_only_if_it_leaves_observations_to_its_base(tmp_path):
+    class Logging(vecenv.VecNormalize):
+        def step_wait(self):
+            obs, rewards, dones, infos = super().step_wait()
+            self.last_rewards = rewards
+            return obs, rewards, dones, infos
+
+    class Halving(vecenv.VecNormalize):
+        def reset(self):
+            return super().reset() / 2
+
+    save_stable_model(tmp_path, model := trained(layers=Logging))
+    assert_same(statistics_of(load_policy("ppo", tmp_path).vec_normalize), statistics_of(model.get_env()))
+    with pytest.warns(UserWarning, match="statistics are not in the checkpoint"):
+        save_stable_model(tmp_path, trained(layers=Halving))
+    with pytest.raises(ValueError, match="Halving.*venv must supply it"):
+        load_policy("ppo", tmp_path)
 
 
 def test_sb3s_layers_two_normalizers_and_an_extracted_key_are_replayed(tmp_path):

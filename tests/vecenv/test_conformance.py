@@ -143,12 +143,12 @@ def test_seeds_and_options_apply_at_the_next_reset_once(backend):
     venv = backend([Counter, NoOptions])
     assert venv.seed(10) == [10, 11]
     venv.set_options([{"hard": True}, {}])
-    before = np.random.get_state()[1].copy()
+    before = np.random.get_state()
     venv.reset()
     assert (venv.get_attr("seen_seed"), venv.get_attr("seen_options")) == ([10, 11], [{"hard": True}, None])
     venv.reset()
     assert venv.get_attr("seen_seed") + venv.get_attr("seen_options") == [None] * 4
-    assert (np.random.get_state()[1] == before).all()
+    assert_same(np.random.get_state(), before)
 
 
 def test_rendering_equals_sb3s(backend):

@@ -33,13 +33,13 @@ def test_auto_builds_nothing_extra_and_disturbs_nothing(delay, n_envs, n_workers
         return Remembering(delay=delay)
 
     caplog.set_level(logging.INFO, "vecenv")
-    before = np.random.get_state()[1].copy()
+    before = np.random.get_state()
     with vecenv.make_vec_env(logged, n_envs, 0, monitor_dir=str(tmp_path), vec_env_cls="auto") as venv:
         assert len(getattr(venv, "processes", [])) == n_workers
         assert len((tmp_path / "0.monitor.csv").read_text().splitlines()) == 2  # its header alone
-        assert_same(play(venv, 9), play(vecenv.make_vec_env(Remembering, n_envs), 9))
+        assert_same(play(venv, 9), play(vecenv.make_vec_env(Remembering, n_envs, 0), 9))
     assert (tmp_path / "built").read_text() == "x" * n_envs
-    assert (np.random.get_state()[1] == before).all()
+    assert_same(np.random.get_state(), before)
     assert f"auto: {type(venv).__name__}" in caplog.text
 
 
@@ -59,6 +59,7 @@ def test_auto_keeps_isolation_when_asked_for_it():
         (16, 2, StepCost(1e-6, 1), False, 0),
         (2, 2, StepCost(8e-6, 1), True, 0),
         (16, 2, StepCost(8e-6, 1), True, 1),
+        (16, 2, StepCost(8e-6, 1, 12e-6), False, 0),
         (16, 1, StepCost(1e-3, 1), True, 0),
         (16, 8, StepCost(2e-3, 1), True, 7),
         (16, 8, StepCost(2e-3, 1), False, 15),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from vecenv._engine.compatibility import is_packable
 from vecenv._engine.scheduler import Scheduler
-from vecenv._engine.shard import is_packable
 from vecenv._engine.worker import InlineWorker, Worker
 
 

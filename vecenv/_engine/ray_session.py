@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+from vecenv._errors import warn
 from vecenv._lazy import require
 
 #: How long an actor may take to be placed and to start.
@@ -64,8 +65,13 @@ class RaySession:
                 with loopback_only():
                     self._ray.init(address="local", include_dashboard=False, logging_level="warning")
             self._sharing.add(self)
-        elif self._sharing:
-            self._sharing.add(self)
+        else:
+            if address not in (None, "auto", connected := self._ray.get_runtime_context().gcs_address):
+                warn(
+                    f"This process is connected to the Ray at {connected} already, so address={address!r} is not used."
+                )
+            if self._sharing:
+                self._sharing.add(self)
         atexit.register(self.close)  # runs before Ray's own handler, while the actors can still be reached
 
     @property

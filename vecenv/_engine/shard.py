@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecenv._engine.compatibility import as_gymnasium, explain_old_api, is_packable, wrong_count
 from vecenv._engine.failures import ContractError, Failure
 from vecenv._engine.rows import TERMINATED, TRUNCATED, Rows
 from vecenv._engine.snapshots import snapshot, snapshot_info
@@ -25,33 +26,6 @@ Reply = tuple[list[Any], dict[int, Any], list[Failure]]
 
 #: True while an `env_fn` runs to replace an earlier environment.
 REBUILDING = ContextVar("rebuilding", default=False)
-
-_KNOWN_ENVS = ("gymnasium.envs.", "ale_py.")
-_KNOWN_WRAPPERS = ("gymnasium.wrappers.", "stable_baselines3.common.", "vecenv.")
-_PORTING = (
-    "Port it to Gymnasium's API, in which reset() returns (observation, info) and step() returns (observation, "
-    "reward, terminated, truncated, info), or wrap it in shimmy.GymV21CompatibilityV0(env=env)."
-)
-
-
-def is_packable(env: gym.Env) -> bool:
-    """Whether `env` is known to keep no process-wide state and to wait on nothing."""
-    if env.render_mode == "human":
-        return False
-    while isinstance(env, gym.Wrapper):
-        if not type(env).__module__.startswith(_KNOWN_WRAPPERS):
-            return False
-        env = env.env
-    return type(env).__module__.startswith(_KNOWN_ENVS)
-
-
-def as_gymnasium(env: Any) -> gym.Env:
-    """Return `env`, through shimmy if it is a legacy `gym.Env`."""
-    if isinstance(env, gym.Env):
-        return env
-    from stable_baselines3.common.vec_env.patch_gym import _patch_env
-
-    return _patch_env(env)
 
 
 def seed_global_generators(seed: int | None) -> None:
@@ -114,7 +88,7 @@ class Shard:
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
-                    raise _wrong_count("step()", result, 5) from None
+                    raise wrong_count("step()", result, 5) from None
                 try:
                     rewards[index] = reward
                 except TypeError:
@@ -142,7 +116,7 @@ class Shard:
                     info["TimeLimit.truncated"] = truncated
             except Exception as error:
                 info = None
-                failures.append(Failure(index, moment, _explain_old_api(error)))
+                failures.append(Failure(index, moment, explain_old_api(error)))
             infos.append(info)
         return infos, reset_infos, failures
 
@@ -214,7 +188,7 @@ class Shard:
     def _reset_one(self, index: int, **kwargs: Any) -> Any:
         result = self.envs[index - self.start].reset(**kwargs)
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise _wrong_count("reset()", result, 2)
+            raise wrong_count("reset()", result, 2)
         observation, info = result
         self.rows.write(index, observation)
         try:
@@ -228,20 +202,6 @@ class Replacement:
 
     def __init__(self, env: gym.Env) -> None:
         self.env = env
-
-
-def _wrong_count(method: str, result: Any, expected: int) -> ContractError:
-    got = f"{len(result)} values" if isinstance(result, tuple) else f"one {type(result).__name__}"
-    return ContractError(f"returned {got} from {method}, where {expected} values are expected. {_PORTING}")
-
-
-def _explain_old_api(error: Exception) -> Exception:
-    """A wrapper such as Monitor meets old Gym's four values before the shard does."""
-    if type(error) is ValueError and "(expected 5, got 4)" in str(error):
-        explained = ContractError(f"returned 4 values from step(), where 5 values are expected. {_PORTING}")
-        explained.__cause__ = error
-        return explained
-    return error
 
 
 def _one_number(reward: Any) -> float:
