@@ -53,12 +53,12 @@ def main():
     libraries = {name: version(name) for name in ("stable-baselines3", "gymnasium", "numpy", "torch")}
     machine = {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version(), **libraries}
     print(machine)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results = {"machine": machine, "tables": report.tables, "curves": report.curves, "targets": report.targets}
     for name in arguments.sections or SECTIONS:
         section = SECTIONS[name]
         (partial(section, only=arguments.workloads) if name in ("layers", "peers") else section)(report)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    results = {"machine": machine, "tables": report.tables, "curves": report.curves, "targets": report.targets}
-    (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
+        (arguments.out / "results.json").write_text(json.dumps(results, indent=1))  # a cut run keeps what it has
     plots.throughput(report.tables, arguments.out / "throughput.png")
     plots.learning(report.curves, arguments.out / "learning.png")
     print(f"\nWrote {arguments.out}")
