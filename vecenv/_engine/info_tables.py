@@ -38,7 +38,7 @@ class TableWriter:
             if plain and all(list(info) == keys for info in infos) and layout[1] == kinds * len(infos):
                 header = pickle.dumps((keys, kinds))
                 self._header = _PREFIX.pack(MARK, len(header)) + header
-                self._struct = struct.Struct("<" + "".join(map(_CODES.__getitem__, layout[1])))
+                self._struct = struct.Struct("=" + "".join(map(_CODES.__getitem__, layout[1])))
         try:
             return self._header + self._struct.pack(*values) if self._struct else None
         except struct.error:  # an integer beyond 64 bits
@@ -48,7 +48,7 @@ class TableWriter:
 @lru_cache(64)
 def _columns(header: bytes) -> tuple[list[str], np.dtype, list[tuple[str, Any]]]:
     keys, kinds = pickle.loads(header)
-    dtype = np.dtype([(f"c{position}", "<" + _CODES[kind]) for position, kind in enumerate(kinds)])
+    dtype = np.dtype([(f"c{position}", np.int64 if kind is int else kind) for position, kind in enumerate(kinds)])
     readers = [list if issubclass(kind, np.generic) else np.ndarray.tolist for kind in kinds]
     return keys, dtype, list(zip(dtype.names or (), readers))
 
