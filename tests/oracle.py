@@ -1,6 +1,7 @@
 """Comparison with stock SB3, bit for bit."""
 
 import copy
+import os
 import subprocess
 import sys
 import textwrap
@@ -58,7 +59,12 @@ def run_script(folder, code, *args, timeout=120, check=True):
     script = Path(folder, "script.py")
     script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{textwrap.dedent(code)}")
     result = subprocess.run(
-        [sys.executable, script, *map(str, args)], cwd=folder, capture_output=True, text=True, timeout=timeout
+        [sys.executable, script, *map(str, args)],
+        cwd=folder,
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     assert result.returncode == 0 or not check, result.stderr
     return result
