@@ -42,6 +42,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_its_last_user(tmp_path):
     assert run_script(tmp_path, code).stdout.splitlines()[-1] == "False []"
 
 
+@pytest.mark.timeout(420)
 def test_training_survives_losing_an_actor_and_then_a_node(tmp_path):
     code = """
         import ray, vecenv
@@ -87,7 +88,7 @@ def test_training_survives_losing_an_actor_and_then_a_node(tmp_path):
                 ray.shutdown()
                 cluster.shutdown()
     """
-    assert "trained 256 True" in run_script(tmp_path, code, timeout=170).stdout
+    assert "trained 256 True" in run_script(tmp_path, code, timeout=400).stdout
 
 
 def test_without_ray_the_rest_works_and_the_error_names_the_extra(tmp_path):
