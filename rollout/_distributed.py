@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.failures import Failure
 from vecenv._engine.ray_session import PLACEMENT_SECONDS, RaySession
+from vecenv._engine.restarts import seed_for_life
 from vecenv._engine.shard import REBUILDING, seed_global_generators
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
 from vecenv.rollout._collector import RolloutCollector
@@ -96,8 +97,8 @@ class _CollectorActor:
         venv_fn, policy, seed, options = cloudpickle.loads(recipe)
         REBUILDING.set(life > 0)
         venv = venv_fn(index)
+        seed = seed_for_life(seed, index, life)
         if seed is not None:
-            seed = int(np.random.SeedSequence([seed, index, life]).generate_state(1)[0] >> 1)
             venv.seed(seed)
         seed_global_generators(seed)
         if normalizer := unwrap_vec_normalize(venv):

@@ -17,6 +17,13 @@ _log = logging.getLogger("vecenv")
 _STEPS_OF_GOOD_HEALTH = 50
 
 
+def seed_for_life(seed: int | None, index: int, life: int) -> int | None:
+    """Derive a seed that differs for each index and each of its lives. An unseeded run stays unseeded."""
+    if seed is None:
+        return None
+    return int(np.random.SeedSequence([seed, index, life]).generate_state(1)[0] >> 1)
+
+
 class Restarts:
     """The books behind `on_failure="restart"` and `restart_interval`."""
 
@@ -87,8 +94,5 @@ class Restarts:
         for index in indices:
             self._lives[index] += 1
             self._born[index] = time.monotonic()
-            seed = self._seeds[index]
-            if seed is not None:
-                seed = int(np.random.SeedSequence([seed, index, self._lives[index]]).generate_state(1)[0] >> 1)
-            seeds.append(seed)
+            seeds.append(seed_for_life(self._seeds[index], index, self._lives[index]))
         return seeds, [list(self._replays[index].values()) for index in indices]
