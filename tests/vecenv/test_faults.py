@@ -1,5 +1,6 @@
 """The fault matrix: fault x moment x backend, each case under a deadline."""
 
+import csv
 import logging
 import os
 import signal
@@ -11,7 +12,6 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-from stable_baselines3.common.monitor import load_results
 
 import vecenv
 from tests import envs
@@ -243,7 +243,8 @@ def test_restart_interval_renews_between_episodes_and_changes_no_number(backend,
     assert_same(results, play(vecenv.make_vec_env(partial(Counter, 3), 3), 7))
     assert [births.index(birth) for birth in births] == [0, 0, 0, 3, 3, 3, 6, 6]
     assert venv.restart_counts == [0, 0, 0]
-    assert len(load_results(str(tmp_path))) == 6  # a replacement appends to the log
+    logs = [csv.DictReader(path.read_text().splitlines()[1:]) for path in tmp_path.glob("*.monitor.csv")]
+    assert [[row["l"] for row in log] for log in logs] == [["3", "3"]] * 3  # a replacement appends to the log
     assert "Renewing" in caplog.text
 
 
