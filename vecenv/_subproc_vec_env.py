@@ -8,7 +8,8 @@ import gymnasium as gym
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backend import Backend, check_env_fns
-from vecenv._engine.processes import ProcessTransport, ProcessWorker
+from vecenv._engine.process_worker import ProcessWorker
+from vecenv._engine.processes import ProcessTransport
 from vecenv._engine.shard import EnvFn
 from vecenv._engine.worker import InlineWorker
 

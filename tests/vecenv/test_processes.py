@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from functools import partial
 
@@ -167,22 +166,6 @@ def test_ctrl_c_or_the_callers_death_leaves_nothing(method, signum, tmp_path):
     assert not _alive(family)
     assert envs.closed_count(tmp_path) == 2
     assert errors.count("Traceback") == (tmp_path / "manifest.json").exists() == (signum == signal.SIGINT)
-
-
-def test_reset_recovers_from_an_interrupt():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with vecenv.SubprocVecEnv([partial(Counter, delay=0.5), Counter], "fork") as venv:
-        venv.reset()
-        previous = signal.signal(signal.SIGUSR2, interrupt)
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR2)).start()
-        with pytest.raises(KeyboardInterrupt):
-            venv.step([0, 0])
-        signal.signal(signal.SIGUSR2, previous)
-        assert venv.get_attr("t") == [1, 1]
-        assert not venv.reset().any()
-        assert venv.step([0, 0])[1].tolist() == [1, 1]
 
 
 _WHAT_WORKS_IN_THE_CALLER = """

@@ -102,7 +102,7 @@ class ActorWorker(Worker):
 
     def attach(self, space: Space, rows: Rows) -> None:
         self._space, self.rows = space, rows
-        self._send("attach", self.indices, (space, len(rows.ends), None))
+        self._send("attach", self.indices, (space, len(rows.ends), None, None))
 
     def abort(self) -> str:
         with suppress(Exception):

@@ -1,7 +1,7 @@
 """Numbered messages over a socket pair.
 
-The socket is signal and message in one. Unlike a semaphore it needs no name to clean up, tells of the
-other side's death, and can be waited on together with others; its system calls order the shared memory.
+The socket is signal and message in one. Unlike a semaphore it exists on every platform, tells of the other
+side's death, and can be waited on together with others; its system calls order the shared memory.
 """
 
 import os
@@ -35,8 +35,6 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self.socket = sock
-        #: Whether spinning offers the core to others, one of which may be the process that is waited for.
-        self.polite = True
         self._poll = _poller([sock])
         self._inbox = bytearray()
         self._outbox = memoryview(b"")
@@ -54,10 +52,11 @@ class Channel:
         if sent < len(message):
             self._outbox = memoryview(message)[sent:]
 
-    def receive(self, seconds: float | None, spin: float = 0.0) -> tuple[int, bytes] | None:
+    def receive(self, seconds: float | None, spin: float = 0.0, polite: bool = True) -> tuple[int, bytes] | None:
         """Return the next message, or None after `seconds` of silence.
 
         :param spin: poll for this long before sleeping, since waking a sleeping core costs tens of µs.
+        :param polite: offer the core to others meanwhile, one of which may be the process that is waited for.
         """
         poll = self._poll
         while True:
@@ -70,7 +69,7 @@ class Channel:
             if spin:
                 end = time.perf_counter() + spin
                 while not (readable := poll(0)) and time.perf_counter() < end:
-                    if self.polite:
+                    if polite:
                         _yield_core()
             if not (spin and readable) and not poll(seconds and seconds * 1000):
                 return None
@@ -80,6 +79,15 @@ class Channel:
                 if length == len(data) - _HEADER_SIZE and mark == _MARK:
                     return number, data[_HEADER_SIZE:]
             self._inbox += data
+
+    def flush(self) -> None:
+        """Wait until all that was sent has gone out."""
+        while self._outbox:
+            self._flush(None)
+
+    def readable(self) -> bool:
+        """Whether a message has begun to arrive, or the other end is gone."""
+        return bool(self._inbox or self._poll(0))
 
     def read_text(self, seconds: float) -> str:
         """Return whatever raw text arrives within `seconds`, up to its first pause."""

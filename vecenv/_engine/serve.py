@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.channel import Channel
+from vecenv._engine.mailbox import Mailbox
 from vecenv._engine.shard import EnvFn, seed_global_generators
 from vecenv._engine.wire import Host
 
@@ -79,9 +80,26 @@ def serve(sock: socket.socket, state: CallerState | None, inherited: Mapping[int
 def _run_commands(channel: Channel, host: Host) -> NoReturn:
     spin = 0.0
     while True:
-        number, data = channel.receive(None, spin)  # type: ignore[misc]
+        mailbox = host.mailbox
+        if mailbox and (number := _next_step(mailbox, channel, spin)) is not None:
+            if not mailbox.answer(reply := host.repeat_step()):
+                channel.send(number, reply)
+                channel.flush()
+        else:
+            number, data = channel.receive(None, 0.0 if mailbox else spin)  # type: ignore[misc]
+            channel.send(number, host.execute(data))
+            channel.flush()
         spin = _SPIN_SECONDS if number & MAY_SPIN else 0.0
-        channel.send(number, host.execute(data))
+
+
+def _next_step(mailbox: Mailbox, channel: Channel, spin: float) -> int | None:
+    """Wait for work. Return the number of a step in the mailbox, or None for a message on the socket."""
+    while True:
+        mailbox.wait_for_ring(spin)
+        if (number := mailbox.take_step()) is not None:
+            return number
+        if channel.readable():
+            return mailbox.take_step()  # one that was asked for just now still came before that message
 
 
 def _set_up_process(sock: socket.socket) -> None:

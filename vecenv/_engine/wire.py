@@ -8,6 +8,7 @@ import numpy as np
 
 from vecenv._engine import info_tables
 from vecenv._engine.failures import ContractError, Failure
+from vecenv._engine.mailbox import Mailbox
 from vecenv._engine.pickling import dump_command, dump_reply, loads
 from vecenv._engine.rows import Rows
 from vecenv._engine.shard import EnvFn, Reply, Shard
@@ -71,6 +72,7 @@ class Host:
     def __init__(self, inherited: Mapping[int, EnvFn] | None = None) -> None:
         self._env_fns = dict(inherited or {})
         self.shard = Shard(0, self._env_fns, remote=True)
+        self.mailbox: Mailbox | None = None
         self._memory: Any = None
         self._shared_step = b""
         self._tables = info_tables.TableWriter()
@@ -79,14 +81,7 @@ class Host:
     def execute(self, data: bytes) -> bytes:
         """Run one command, and return the encoded reply."""
         if data == self._shared_step:
-            indices, actions = self._shared_actions
-            values, reset_infos, failures = reply = self.shard.step(indices, actions.copy())
-            if not (reset_infos or failures) and {*map(type, values)} == {dict}:
-                for info in values:
-                    if len(info) != 1 or info["TimeLimit.truncated"] is not False:
-                        return self._tables.pack(values) or self._encode("step", indices, reply)
-                return b""  # nothing to tell but what is in the rows
-            return self._encode("step", indices, reply)
+            return self.repeat_step()
         command, indices, args = loads(data)
         if type(indices) is tuple:
             indices = range(*indices)
@@ -94,7 +89,7 @@ class Host:
             shape, dtype, offset = args
             actions = np.ndarray(shape, dtype, self._memory, offset)[indices.start : indices.stop]
             self._shared_step, self._shared_actions = data, (indices, actions)
-            return self.execute(data)
+            return self.repeat_step()
         if command == "step array":
             command, reply = "step", self.shard.step(indices, _unpack_array(args))
         else:
@@ -104,6 +99,17 @@ class Host:
             except Exception as error:
                 return dump_reply(([], {}, [Failure(indices[0], f"the unpacking of {command}()", error)], (), None))
         return self._encode(command, indices, reply)
+
+    def repeat_step(self) -> bytes:
+        """Step with the actions that are in the shared memory now, laid out as for the last shared step."""
+        indices, actions = self._shared_actions
+        values, reset_infos, failures = reply = self.shard.step(indices, actions.copy())
+        if not (reset_infos or failures) and {*map(type, values)} == {dict}:
+            for info in values:
+                if len(info) != 1 or info["TimeLimit.truncated"] is not False:
+                    return self._tables.pack(values) or self._encode("step", indices, reply)
+            return b""  # nothing to tell but what is in the rows
+        return self._encode("step", indices, reply)
 
     def _encode(self, command: str, indices: Sequence[int], reply: Reply) -> bytes:
         values, reset_infos, failures = reply
@@ -141,9 +147,11 @@ class Host:
                 self._env_fns[index] = lambda data=data: loads(data)()  # type: ignore[misc]
         return [], {}, []
 
-    def attach(self, indices: Sequence[int], space: Any, n_envs: int, handle: Any) -> Reply:
+    def attach(self, indices: Sequence[int], space: Any, n_envs: int, handle: Any, mailbox_at: int | None) -> Reply:
         """Set up the rows: in the shared memory `handle`, or privately if that is None."""
         self._memory = attach(handle) if handle else None
+        if mailbox_at is not None:
+            self.mailbox = Mailbox(self._memory, mailbox_at, len(indices))
         self.shard.rows = Rows(space, n_envs, self._memory)
         return [], {}, []
 
