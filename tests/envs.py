@@ -42,6 +42,8 @@ class Counter(gym.Env):
         )
         self.t, self.speed, self.seen_seed, self.seen_options, self.action = 0, 1, None, None, None
         self.pid, self.born, self.lock = os.getpid(), time.monotonic_ns(), threading.Lock()
+        if closed_in:
+            Path(closed_in, "built").touch()
 
     def observe(self):
         return np.full(3, self.t, np.float32)

@@ -65,7 +65,8 @@ def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, t
             venv.reset()
     if venv:
         venv.close()
-    assert envs.closed_count(tmp_path) == 1
+    # A failed constructor is reported at once, which may be before the other worker has built anything.
+    assert envs.closed_count(tmp_path) == (tmp_path / "built").exists()
 
 
 # An exception in env_method is left out: it is the caller's to see, and the environment is still sound.
