@@ -30,6 +30,8 @@ def snapshot_info(info: Any) -> dict[str, Any]:
     """Copy an info, naming the key of a value that cannot be copied."""
     if type(info) is dict:
         copy = info.copy()
+        if _IMMUTABLE.issuperset(map(type, info.values())):
+            return copy
     elif hasattr(info, "items"):
         return deepcopy(info)
     else:
