@@ -129,6 +129,48 @@ def test_nothing_is_left(method, ending, tmp_path):
     assert envs.closed_count(tmp_path) == 2
 
 
+class WithSimulator(Counter):
+    """Starts a simulator in a session of its own, whose child ignores SIGTERM, and a helper that is orphaned."""
+
+    def __init__(self):
+        super().__init__()
+        start = partial(subprocess.Popen, shell=True, stdout=subprocess.PIPE)
+        simulator = start("(trap '' TERM; exec sleep 100) & echo $!; wait", start_new_session=True)
+        helper = start("sleep 100 & echo $!")
+        self.pids = [simulator.pid, *(int(shell.stdout.readline()) for shell in (simulator, helper))]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+@on("subproc", "fork")
+def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend):
+    def crash(processes):
+        started = [list(map(psutil.Process, pids)) for pids in venv.get_attr("pids")]
+        for process in processes:
+            process.kill()
+            process.join()
+        return started
+
+    venv = backend([WithSimulator] * 2, on_failure="restart")
+    venv.reset()
+    first, second = crash(venv.processes[:1])
+    assert venv.step([0, 0])[2].tolist() == [True, False]
+    assert (_alive(first), _alive(second)) == ([], second)
+    third, _ = crash(venv.processes)
+    venv.close()
+    assert not _alive(second + third)
+
+
+@pytest.mark.skipif(usable_cores() < 2 or sys.platform != "linux", reason="pinning needs Linux and two cores")
+def test_only_known_environments_are_pinned_and_leave_the_callers_session():
+    for env_fn, known in ((envs.cartpole, True), (Counter, False)):
+        n_envs = len(os.sched_getaffinity(0))
+        with vecenv.SubprocVecEnv([env_fn] * n_envs, "fork", step_in_caller=True) as venv:
+            play(venv, 2)
+            for process in venv.processes:
+                assert (len(os.sched_getaffinity(process.pid)) == 1) == known
+                assert (os.getsid(process.pid) == process.pid) == (known and os.nice(0) <= 0)
+
+
 _TRAINER = """
 import sys, numpy as np, vecenv
 from functools import partial

@@ -200,7 +200,7 @@ class _Template:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
-        self.process.join(2 * GRACE_SECONDS + 1)
+        self.process.join(4 * GRACE_SECONDS + 1)
         self.process.kill()
         self.process.join(1)
 

@@ -3,6 +3,9 @@
 Between steps torch's threads spin, so the kernel sees no idle core and wakes a worker on the caller's. The
 two then run in turn. So every worker is pinned away from the caller, wherever that currently is. If there
 is a worker for every core, the last to be woken gets the caller's, as the caller then only waits.
+
+A worker still shares its core with one of torch's threads, and now and then waits a whole tick (4 ms) for it.
+Where Linux shares the cores out by session (its autogroups), a session of its own ends that.
 """
 
 import ctypes
@@ -10,6 +13,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+
+
+def start_own_session() -> None:
+    """In a worker that is pinned away from the caller. A run that was made nice stays where it is."""
+    if os.nice(0) <= 0:
+        with suppress(OSError):
+            os.setsid()
 
 
 class Pinning:
@@ -36,6 +46,10 @@ class Pinning:
             cores[position], cores[-1] = cores[-1], core
             for worker in (self._workers[position], *self._workers[len(cores) - 1 :]):
                 self.apply(worker)
+
+    def is_apart(self, worker: Any) -> bool:
+        """Whether the worker's core is never the caller's."""
+        return worker in self._workers[: len(self._cores) - 1]
 
     def apply(self, worker: Any) -> None:
         """Pin one worker's current process."""

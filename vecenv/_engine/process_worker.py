@@ -14,6 +14,7 @@ from gymnasium import Space
 from vecenv._engine.channel import Channel
 from vecenv._engine.launchers import UNKNOWN_EXIT, Process
 from vecenv._engine.mailbox import Mailbox
+from vecenv._engine.pinning import start_own_session
 from vecenv._engine.rows import Rows
 from vecenv._engine.serve import GRACE_SECONDS, MAY_SPIN
 from vecenv._engine.shard import Reply
@@ -103,6 +104,8 @@ class ProcessWorker(Worker):
 
     def attach(self, space: Space, rows: Rows) -> None:
         self._space, self.rows = space, rows
+        if (pinning := self._transport.pinning) and pinning.is_apart(self):
+            self._send("run", self.indices, (start_own_session,))
         place = self.mailbox_place
         mailbox = place and Mailbox(*place, len(self.indices))
         if mailbox:

@@ -1,7 +1,7 @@
 """Commands and replies as bytes, for a shard in another process or on another machine."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,7 +95,7 @@ class Host:
         else:
             try:
                 args = loads(args)
-                reply = getattr(self if command in ("load", "attach") else self.shard, command)(indices, *args)
+                reply = getattr(self if command in ("load", "attach", "run") else self.shard, command)(indices, *args)
             except Exception as error:
                 return dump_reply(([], {}, [Failure(indices[0], f"the unpacking of {command}()", error)], (), None))
         return self._encode(command, indices, reply)
@@ -145,6 +145,11 @@ class Host:
             except Exception:
                 # Nobody waits for this reply, so fail again when the environment is built.
                 self._env_fns[index] = lambda data=data: loads(data)()  # type: ignore[misc]
+        return [], {}, []
+
+    def run(self, indices: Sequence[int], function: Callable[[], None]) -> Reply:
+        """Call a function that sets up the process."""
+        function()
         return [], {}, []
 
     def attach(self, indices: Sequence[int], space: Any, n_envs: int, handle: Any, mailbox_at: int | None) -> Reply:
