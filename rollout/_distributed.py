@@ -24,6 +24,7 @@ from vecenv.rollout._collector import RolloutCollector
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
 from vecenv.rollout._reports import Summary
+from vecenv.wrappers._statistics_files import observation_statistics
 
 _log = logging.getLogger("vecenv")
 # Episode ids are unique across collectors and their restarts: each life has a block of this size.
@@ -33,8 +34,7 @@ _EPISODES_PER_LIFE = 2**40
 def _all_statistics(normalizer: VecNormalize | None) -> dict[Any, RunningMeanStd]:
     if normalizer is None:
         return {}
-    observed = normalizer.obs_rms if normalizer.norm_obs else {}
-    observed = observed if isinstance(observed, dict) else {None: observed}
+    observed = observation_statistics(vars(normalizer))
     return {"returns": normalizer.ret_rms, **{("observations", key): part for key, part in observed.items()}}
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -12,7 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from vecenv.serialize._passive import hands_on, is_passive
 from vecenv.serialize._spaces import SpacesOnly, shape_of, space_from_json, space_to_json
 from vecenv.wrappers._layer import Layer, chain
-from vecenv.wrappers._statistics_files import DEFAULTS
+from vecenv.wrappers._statistics_files import DEFAULTS, observation_statistics
 from vecenv.wrappers._vec_frame_stack import VecFrameStack, stackers_of
 from vecenv.wrappers._vec_normalize import attach
 
@@ -136,16 +137,8 @@ class Pipeline:
             )
         if len(present) < len(supplied):
             raise self._needs_venv(supplied[-1])
-        pairs = (
-            ("observations", bare.observation_space, self.observation_space),
-            ("actions", venv.action_space, self.action_space),
-        )
-        for what, given, trained in pairs:
-            if shape_of(trained) is not None and shape_of(given) != shape_of(trained):
-                raise ValueError(
-                    f"venv has {what} of shape {shape_of(given)}, but training had {shape_of(trained)}. "
-                    "Pass the environment that was trained on, with the wrappers that it had."
-                )
+        _check_shape("observations", bare.observation_space, self.observation_space)
+        _check_shape("actions", venv.action_space, self.action_space)
         start = next(i for i, r in enumerate(self.records) if r is needed[len(present) - 1]) + 1 if present else 0
         return self.records[start:]
 
@@ -174,15 +167,18 @@ class Pipeline:
         )
 
 
+def _check_shape(what: str, given: spaces.Space, trained: spaces.Space) -> None:
+    if shape_of(trained) is not None and shape_of(given) != shape_of(trained):
+        raise ValueError(
+            f"venv has {what} of shape {shape_of(given)}, but training had {shape_of(trained)}. "
+            "Pass the environment that was trained on, with the wrappers that it had."
+        )
+
+
 def _same(given: Record, trained: Record) -> bool:
     if given.type == trained.type == "normalize":
-        ours, theirs = (r.state["obs_rms"] for r in (given, trained))
-        pairs = (
-            [(ours.get(k), v) for k, v in theirs.items()]
-            if isinstance(theirs, dict) and isinstance(ours, dict)
-            else [(ours, theirs)]
-        )
-        return all(a is not None and a.mean.shape == b.mean.shape and (a.mean == b.mean).all() for a, b in pairs)
+        ours, theirs = observation_statistics(given.state), observation_statistics(trained.state)
+        return all(key in ours and np.array_equal(ours[key].mean, part.mean) for key, part in theirs.items())
     if given.type == trained.type == "custom":
         return str(given) == str(trained)
     return given.entry == trained.entry

@@ -165,6 +165,12 @@ def read_normalizer(path: Path, data: bytes | None = None) -> tuple[type, dict[s
     return saved.kind, state
 
 
+def observation_statistics(state: dict[str, Any]) -> dict[Any, Any]:
+    """Return the statistics in use among a normalizer's attributes, by key; the key is None for a plain array."""
+    statistics = state["obs_rms"] if state["norm_obs"] else {}
+    return statistics if isinstance(statistics, dict) else {None: statistics}
+
+
 def check_fit(statistics: Any, space: spaces.Space, source: Any) -> None:
     """Raise unless `statistics` are of observations from `space`."""
     ours: Any = (

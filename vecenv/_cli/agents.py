@@ -17,6 +17,7 @@ from vecenv.serialize._archive import Archive
 from vecenv.serialize._checkpoint import write_checkpoint
 from vecenv.serialize._loading import read_agent
 from vecenv.serialize._spaces import space_to_json
+from vecenv.wrappers._statistics_files import observation_statistics
 from vecenv.wrappers._video import VideoWriter
 
 
@@ -35,13 +36,9 @@ def inspect(path: str, json: bool) -> None:
         settings = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon") if record.state else ()
         layers.append({**record.entry, **{name: np.asarray(record.state[name]).tolist() for name in settings}})
         if record.state:
-            observed = record.state["obs_rms"] if record.state["norm_obs"] else {}
-            named = (
-                {f"obs_rms.{k}": v for k, v in observed.items()}
-                if isinstance(observed, dict)
-                else {"obs_rms": observed}
-            )
-            statistics.update(named, ret_rms=record.state["ret_rms"])
+            for key, part in observation_statistics(record.state).items():
+                statistics["obs_rms" if key is None else f"obs_rms.{key}"] = part
+            statistics["ret_rms"] = record.state["ret_rms"]
     facts = {
         "algorithm": agent.algorithm,
         "layout": agent.layout,

@@ -7,6 +7,7 @@ from typing import Any
 
 from gymnasium import Space
 
+from vecenv._engine.failures import Failure
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.rows import TRUNCATED, Rows
 from vecenv._engine.shard import Call, Shard
@@ -235,21 +236,24 @@ class Scheduler:
 
         if failures and not (restarts and restarts.on_failure):
             raise failures[0].error
-        if restarts:
-            replace = list({failure.index: None for failure in failures})
-            for index, error in {failure.index: failure.error for failure in failures}.items():
-                restarts.note_failure([index], error)
-                self._cut_short(index, restarts)
-            if command == "step":
-                due = restarts.note_steps([index for index in targets if index not in replace], self.rows.ends)
-                self._held.update({index: self._results.pop(index) for index in due})
-                if due and len(worker.indices) == 1 and not isinstance(worker, InlineWorker):
-                    worker.relaunch()  # only a new process frees what native code has leaked
-                replace += due
-            if replace:
-                worker.submit("revive", replace, *restarts.next_lives(replace))
-                return
-        self._dispatch(worker)
+        if restarts and (worn := self._to_replace(worker, targets if command == "step" else (), failures, restarts)):
+            worker.submit("revive", worn, *restarts.next_lives(worn))
+        else:
+            self._dispatch(worker)
+
+    def _to_replace(
+        self, worker: Worker, stepped: Sequence[int], failures: list[Failure], restarts: Restarts
+    ) -> list[int]:
+        """Return the environments that failed or are due for renewal, and hold their results back."""
+        errors = {failure.index: failure.error for failure in failures}
+        for index, error in errors.items():
+            restarts.note_failure([index], error)
+            self._cut_short(index, restarts)
+        due = restarts.note_steps([index for index in stepped if index not in errors], self.rows.ends)
+        self._held.update({index: self._results.pop(index) for index in due})
+        if due and len(worker.indices) == 1 and not isinstance(worker, InlineWorker):
+            worker.relaunch()  # only a new process frees what native code has leaked
+        return [*errors, *due]
 
     def _lose(self, worker: Worker, death: WorkerDiedError | None) -> None:
         """Deal with a worker that died, or else one that is late."""
