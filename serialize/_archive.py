@@ -4,13 +4,14 @@ import base64
 import inspect
 import io
 import json
+import pickle
 import re
 import sys
 import zipfile
 import zlib
 from typing import Any
 
-import cloudpickle
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
@@ -27,6 +28,14 @@ MAX_ARCHIVE_BYTES = 4 * 2**30
 #: A member that marks the archive as part of a checkpoint. SB3 ignores it.
 MARK = "vecenv.txt"
 _SPACES = ("observation_space", "action_space")
+_NUMPY_1 = np.__version__.startswith("1.")
+
+
+class _Unpickler(pickle.Unpickler):
+    """Also opens NumPy 2's arrays under NumPy 1. The reverse needs no help."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module.replace("numpy._core", "numpy.core") if _NUMPY_1 else module, name)
 
 
 def is_pickled(value: Any) -> bool:
@@ -113,7 +122,7 @@ class Archive:
     def _unpickle(self, key: str) -> Any:
         value = self.data.get(key)
         try:
-            return cloudpickle.loads(pickle_in(value)) if value and is_pickled(value) else value
+            return _Unpickler(io.BytesIO(pickle_in(value))).load() if value and is_pickled(value) else value
         except ModuleNotFoundError as error:
             raise missing_module(self.path, error) from error
         except Exception as error:
@@ -148,24 +157,24 @@ class Archive:
         return self._unpickle("policy_class"), kwargs, weights
 
     def modernized(self) -> bytes:
-        """Return an archive that stock SB3 opens here, with neither old Gym nor the Python that wrote it."""
+        """Return an archive that stock SB3 opens here, without the Gym, NumPy or Python that wrote it."""
         info = self.read("system_info.txt").decode(errors="replace") if "system_info.txt" in self.names else ""
         same_python = re.search(rf"Python: {sys.version_info[0]}\.{sys.version_info[1]}\.", info)
-        if same_python and all(b"gym.spaces" not in pickle_in(self.data[key]) for key in _SPACES):
+        pickles = {key: pickle_in(value) for key, value in self.data.items() if is_pickled(value)}
+        too_new = {key for key, value in pickles.items() if _NUMPY_1 and b"numpy._core" in value}
+        if same_python and not too_new and all(b"gym.spaces" not in pickles[key] for key in _SPACES):
             return self.content
         data, members = dict(self.data), {name: self.read(name) for name in self.names}
         _, kwargs, weights = self._policy_parts()
         fresh = {key: self.space(key) for key in _SPACES} | {"policy_kwargs": kwargs}
-        data.update(json.loads(data_to_json(fresh)))
         # A function's bytecode is only good for the Python that compiled it.
-        dropped = [
-            k
-            for k, v in data.items()
-            if is_pickled(v) and b"CodeType" in pickle_in(v) and k not in (*fresh, "policy_class")
-        ]
-        for key in [] if same_python else dropped:
+        code = {key for key, value in pickles.items() if b"CodeType" in value}
+        dropped = set() if same_python else code - {*fresh, "policy_class"}
+        fresh |= {key: self._unpickle(key) for key in too_new - dropped - fresh.keys()}
+        data.update(json.loads(data_to_json(fresh)))
+        for key in dropped:
             del data[key]
-        if not same_python and (lost := sorted(set(dropped) - {"lr_schedule", "exploration_schedule"})):
+        if lost := sorted(dropped - {"lr_schedule", "exploration_schedule"}):
             warn(f"{self.path} has {', '.join(lost)} as code for another Python. Further training uses SB3's defaults.")
         members["data"] = json.dumps(data).encode()
         if b"shared_net" in members["policy.pth"]:

@@ -114,8 +114,18 @@ def read_checkpoint(folder: Path, with_buffer: bool = False) -> Agent:
         if shape_of(gives) != (takes := shape_of(archive.space("observation_space"))):
             raise ValueError(f"its layers give observations of shape {shape_of(gives)}, but {MODEL} takes {takes}")
         if REPLAY_BUFFER in files:
-            agent.replay_buffer = pickle.load(files[REPLAY_BUFFER])
+            agent.replay_buffer = _read_buffer(folder / REPLAY_BUFFER, files[REPLAY_BUFFER])
     return agent
+
+
+def _read_buffer(path: Path, file: BinaryIO) -> Any:
+    try:
+        return pickle.load(file)
+    except Exception as error:
+        raise BadFileError(
+            f"{path} cannot be unpickled here ({error!r}). Install the packages and the NumPy that it was saved "
+            "with, or resume without it."
+        ) from error
 
 
 def _read_record(folder: Path, entry: dict[str, Any], files: dict[str, BinaryIO]) -> Record:

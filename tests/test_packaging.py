@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.oracle import ROOT
@@ -56,7 +57,7 @@ def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
     for name in ("wrappers", "serialize", "rollout"):
         (project / f"{name}.py").touch()
     printed = _run(sys.executable, "-c", _JOB, "run", cwd=project, env={**os.environ, "PYTHONPATH": str(site)})
-    compiled = way == "wheel" and shutil.which("cc") is not None
+    compiled = way == "wheel" and shutil.which("cc") is not None and not np.__version__.startswith("1.")
     assert printed == f"{site}/vecenv/wrappers/_normalizing.py {compiled}\n"
 
 

@@ -16,8 +16,6 @@ import numpy as np
 kernel: Any = None
 _sum = np.add.reduce
 _ZERO = np.zeros(())
-# NumPy 2 divides float32 rewards by a float64 scalar in float64, as the kernel does. NumPy 1 stays in float32.
-_SCALARS_PROMOTE = (np.ones(1, np.float32) / np.float64(1)).dtype == np.float64
 
 
 class Statistics(Protocol):
@@ -75,13 +73,16 @@ def standardize(values: Any, mean: Any, var: Any, epsilon: float, clip: float) -
 
 def rescale(rewards: Any, var: Any, epsilon: float, clip: float) -> np.ndarray:
     """Return `rewards / std`, clipped, as float32."""
-    if kernel is not None and _SCALARS_PROMOTE and type(rewards) is np.ndarray:
+    if kernel is not None and type(rewards) is np.ndarray:
         return standardize(rewards, _ZERO, var, epsilon, clip)
     return np.minimum(np.maximum(rewards / np.sqrt(var + epsilon), -clip), clip).astype(np.float32)
 
 
 def _use_kernel_if_exact() -> None:
-    """Switch to the compiled loops, if they were built and give this NumPy's bits on this machine."""
+    """Switch to the compiled loops, if they were built and give this NumPy's bits on this machine.
+
+    NumPy 1 never passes: it keeps float32 values in float32 when it combines them with a float64 scalar.
+    """
     global kernel
     try:
         compiled = importlib.import_module("vecenv.wrappers._kernel")

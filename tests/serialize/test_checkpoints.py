@@ -254,6 +254,13 @@ def test_resuming_with_the_replay_buffer_on_any_number_of_environments(n_envs, t
         load_model(tmp_path, bare_env("TD3"), replay_buffer=True)
 
 
+def test_a_buffer_whose_class_is_gone_is_named(tmp_path, monkeypatch):
+    save_stable_model(tmp_path, trained("SAC"), replay_buffer=True)
+    monkeypatch.delattr("stable_baselines3.common.buffers.ReplayBuffer")
+    with pytest.raises(ValueError, match="replay_buffer.pkl cannot be unpickled.*ReplayBuffer.*resume without it"):
+        load_model(tmp_path, bare_env("SAC"), replay_buffer=True)
+
+
 def test_a_buffer_of_ordered_episodes_keeps_its_number_of_environments(tmp_path):
     save_stable_model(tmp_path, trained("SAC", n_steps=3), replay_buffer=True)
     with pytest.raises(ValueError, match="Use 2 environments"):

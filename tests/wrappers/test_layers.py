@@ -28,7 +28,7 @@ def arithmetic(request, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr(_normalizing, "kernel", None)
     elif _normalizing.kernel is None:
-        pytest.skip("the kernel was not built: install with a C compiler")
+        pytest.skip("the kernel needs NumPy 2, and a C compiler at install")
 
 
 def _compare(make_backend, env_fns, stack_first, n_stack=4, order=None, n_steps=30, **settings):
