@@ -23,12 +23,12 @@ from vecenv.serialize._spaces import SpacesOnly, shape_of, space_from_json, spac
 from vecenv.wrappers._statistics_files import DEFAULTS, read_normalizer, stock_normalizer
 
 _KEYS = {
-    "frame_stack": {"n_stack", "n_offset", "channels_order"},
-    "normalize": {"file", "on_nonfinite"},
-    "transpose_image": set(),
-    "extract_key": {"key"},
-    "passive": {"name"},
-    "custom": {"name", "observation_space"},
+    "frame_stack": ("n_stack", "n_offset", "channels_order"),
+    "normalize": ("file", "on_nonfinite"),
+    "transpose_image": (),
+    "extract_key": ("key",),
+    "passive": ("name",),
+    "custom": ("name", "observation_space"),
 }
 _MAX_HISTORY = 10_000
 

@@ -32,6 +32,7 @@ def test_convert_inspect_evaluate_and_export(agent, tmp_path, capsys):
     assert "environment -> VecNormalize -> VecFrameStack(2, 'last')" in run(capsys, "inspect", tmp_path / "run")
     report = json.loads(run(capsys, "inspect", tmp_path / "run", "--json"))
     assert (report["algorithm"], [layer["type"] for layer in report["layers"]]) == ("ppo", ["normalize", "frame_stack"])
+    assert list(report["layers"][1]) == ["type", "n_stack", "n_offset", "channels_order"]
     assert report["statistics"]["obs_rms"]["mean"] == load_policy("auto", agent).vec_normalize.obs_rms.mean.tolist()
     score = run(capsys, "evaluate", agent, "--env", "CartPole-v1", "--episodes", 2, "--gif", tmp_path / "play.gif")
     assert score.startswith("Mean return")
