@@ -36,21 +36,28 @@ class _Saboteur(BaseCallback):
         return True
 
 
-def faults(report):
-    """PPO must solve CartPole while 100 worker deaths and hangs are injected."""
-    n_faults, steps = (2, 2048) if report.quick else (100, 100_000)
-    logging.getLogger("vecenv").setLevel(logging.ERROR)
+def _train_through_faults(seed, n_faults, steps):
+    """Return the number of restarts, and the trained policy's mean return over 20 episodes."""
     options = {"n_workers": 8, "timeout": 0.5, "on_failure": "restart"}
     with make_vec_env(_CARTPOLE, 8, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options) as venv:
         settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
         schedules = {"learning_rate": lambda left: left * 1e-3, "clip_range": lambda left: left * 0.2}
-        model = PPO("MlpPolicy", venv, seed=0, device="cpu", **settings, **schedules)
+        model = PPO("MlpPolicy", venv, seed=seed, device="cpu", **settings, **schedules)
         model.learn(steps, _Saboteur(steps // 8 // (n_faults + 1), n_faults))
         restarts = sum(venv.restart_counts)
+    return restarts, evaluate_policy(model, make_vec_env(_CARTPOLE, seed=1), 20)[0]
+
+
+def faults(report):
+    """PPO must solve CartPole while 100 worker deaths and hangs are injected."""
+    # One run's return can turn on rounding alone, such as torch's thread count.
+    n_seeds, n_faults, steps = (1, 2, 2048) if report.quick else (3, 100, 100_000)
+    logging.getLogger("vecenv").setLevel(logging.ERROR)
+    restarts, returns = zip(*(_train_through_faults(seed, n_faults, steps) for seed in range(n_seeds)))
     logging.getLogger("vecenv").setLevel(logging.NOTSET)
-    print(f"\nPPO on CartPole, with {n_faults} faults")
-    report.target("restarts", restarts, n_faults)
-    report.target("mean return of 20 episodes", evaluate_policy(model, make_vec_env(_CARTPOLE, seed=1), 20)[0], 475)
+    print(f"\nPPO on CartPole, with {n_faults} faults. Each seed's return: {np.round(returns).tolist()}")
+    report.target("fewest restarts in a run", min(restarts), n_faults)
+    report.target("median return", np.median(returns), 475)
 
 
 def guards(report):
