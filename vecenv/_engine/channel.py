@@ -52,6 +52,12 @@ class Channel:
         if sent < len(message):
             self._outbox = memoryview(message)[sent:]
 
+    def send_all(self, number: int, payload: bytes) -> None:
+        """Send, and wait until all of it has gone out."""
+        self.send(number, payload)
+        while self._outbox:
+            self._flush(None)
+
     def receive(self, seconds: float | None, spin: float = 0.0, polite: bool = True) -> tuple[int, bytes] | None:
         """Return the next message, or None after `seconds` of silence.
 
@@ -79,11 +85,6 @@ class Channel:
                 if length == len(data) - _HEADER_SIZE and mark == _MARK:
                     return number, data[_HEADER_SIZE:]
             self._inbox += data
-
-    def flush(self) -> None:
-        """Wait until all that was sent has gone out."""
-        while self._outbox:
-            self._flush(None)
 
     def readable(self) -> bool:
         """Whether a message has begun to arrive, or the other end is gone."""

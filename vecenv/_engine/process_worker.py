@@ -116,12 +116,10 @@ class ProcessWorker(Worker):
     def start_shared_step(self, message: bytes, now: float) -> None:
         """Start the step that `message` describes, whose actions are in the shared memory."""
         mailbox = self._mailbox
-        if mailbox and message is self._repeatable and self._answered == self._number:
+        if mailbox and message is self._repeatable and not self.unanswered:
             if not self._by_mailbox:
                 mailbox.wait_for_reply(0)  # discards that of a step that was superseded
-            self._number = (self._number + 1) % MAY_SPIN | self._transport.spin_flag
-            self._reply, self._by_mailbox = None, True
-            mailbox.request_step(self._number)
+            mailbox.request_step(self._next_number(by_mailbox=True))
         else:
             self._send_encoded(message)
             self._repeatable = message
@@ -173,12 +171,15 @@ class ProcessWorker(Worker):
     def _send(self, command: str, targets: Sequence[int], args: tuple[Any, ...]) -> None:
         self._send_encoded(encode_command(command, targets, args))
 
-    def _send_encoded(self, data: bytes) -> None:
-        """Send a command, which supersedes any that is unanswered."""
+    def _next_number(self, by_mailbox: bool) -> int:
+        """Number a new command, which supersedes any that is unanswered."""
         self._number = (self._number + 1) % MAY_SPIN | self._transport.spin_flag
-        self._reply, self._by_mailbox = None, False
+        self._reply, self._by_mailbox = None, by_mailbox
+        return self._number
+
+    def _send_encoded(self, data: bytes) -> None:
         try:
-            self.channel.send(self._number, data)
+            self.channel.send(self._next_number(by_mailbox=False), data)
         except OSError:
             self._gone = True
         if self._mailbox:

@@ -60,7 +60,8 @@ class ProcessTransport(Transport):
         for worker in self.workers:
             worker.spin = _SPIN_SECONDS if self._cores_suffice else 0.0
         if size := shared_size(space, n_envs):
-            # The rows come first, then the mailboxes, then the actions, which keep the dtype that they come in.
+            # The rows come first, then the mailboxes, then the actions.
+            # Those keep the dtype that they come in, so leave room for the widest.
             actions_at = size + mailbox_size(n_envs)
             try:
                 memory = self.memory.allocate(actions_at + n_envs * math.prod(action_space.shape or ()) * 8)

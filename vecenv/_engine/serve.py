@@ -83,12 +83,10 @@ def _run_commands(channel: Channel, host: Host) -> NoReturn:
         mailbox = host.mailbox
         if mailbox and (number := _next_step(mailbox, channel, spin)) is not None:
             if not mailbox.answer(reply := host.repeat_step()):
-                channel.send(number, reply)
-                channel.flush()
+                channel.send_all(number, reply)
         else:
             number, data = channel.receive(None, 0.0 if mailbox else spin)  # type: ignore[misc]
-            channel.send(number, host.execute(data))
-            channel.flush()
+            channel.send_all(number, host.execute(data))
         spin = _SPIN_SECONDS if number & MAY_SPIN else 0.0
 
 
