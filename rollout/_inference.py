@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
+
+from vecenv.serialize._lean.actor_critic import LeanActorCritic
+from vecenv.serialize._lean.cache import LeanCache, maskable_policy_class
+from vecenv.serialize._lean.policy import env_actions
 
 
 class Decision(NamedTuple):
@@ -47,13 +50,13 @@ class Inference:
             raise TypeError(f"policy must be an SB3 model or policy, or a function of observations, not {policy!r}.")
         self.policy = policy
         self.network: Any = policy.policy if isinstance(policy, BaseAlgorithm) else policy
-        self._venv = venv
+        self._venv, self._lean = venv, LeanCache()
         self._actor_critic = hasattr(self.network, "predict_values")
         #: What holds the weights, also inside a `NormalizePolicy`.
         self.module = self.network
         while hasattr(self.module, "policy"):
             self.module = self.module.policy
-        self._masked = any(".maskable." in base.__module__ for base in type(self.module).__mro__)
+        self._masked = isinstance(self.module, maskable_policy_class())
         #: Arrays with the environments on axis 1, as SB3 has them; None while the policy has shown no state.
         self.state: tuple[np.ndarray, ...] | None = None
         self.clear()
@@ -87,7 +90,8 @@ class Inference:
             if self._actor_critic:
                 decision, state = self._forward(observations, state, starts, deterministic, kwargs)
             else:
-                actions, state = self.policy.predict(observations, state, starts, deterministic, **kwargs)
+                predict = self._lean.predictor(self.policy.predict, deterministic)
+                actions, state = predict(observations, state, starts, deterministic, **kwargs)
                 decision = Decision(actions, actions)
         if state:
             if self.state is None:
@@ -99,15 +103,18 @@ class Inference:
     def _forward(
         self, observations: Any, state: Any, starts: np.ndarray, deterministic: bool, kwargs: Any
     ) -> tuple[Decision, Any]:
-        network = self.network
+        network, lean = self.network, self._lean.get(self.network)
         if network.training:
             network.set_training_mode(False)
-        device = network.device
+        device = torch.device("cpu") if lean else network.device
         plain = isinstance(observations, np.ndarray) and observations.ndim < 4
         # obs_to_tensor copies and checks, but also transposes images that no layer has.
         inputs = obs_as_tensor(observations, device) if plain else network.obs_to_tensor(observations)[0]
-        with torch.no_grad():
-            if state:
+        with lean.inferring(len(starts)) if lean else torch.no_grad():
+            if isinstance(lean, LeanActorCritic):
+                chosen, scores = lean.decide(inputs, deterministic, kwargs.get("action_masks"))
+                outputs = [chosen.reshape(-1, *network.action_space.shape), *scores()]
+            elif state:
                 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
                 hidden = [torch.as_tensor(part, device=device).contiguous() for part in state]
@@ -117,12 +124,4 @@ class Inference:
             else:
                 outputs = network(inputs, deterministic=deterministic, **kwargs)
         actions, values, log_probs = (output.cpu().numpy() for output in outputs)
-        space, env_actions = network.action_space, actions
-        if isinstance(space, spaces.Box):
-            env_actions = actions.reshape(-1, *space.shape)
-            env_actions = (
-                network.unscale_action(env_actions)
-                if network.squash_output
-                else env_actions.clip(space.low, space.high)
-            )
-        return Decision(env_actions, actions, values.reshape(-1), log_probs.reshape(-1)), state
+        return Decision(env_actions(network, actions), actions, values.reshape(-1), log_probs.reshape(-1)), state

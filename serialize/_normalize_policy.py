@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import is_vectorized_observation
 
 from vecenv._batches import map_arrays
 from vecenv._errors import warn
+from vecenv.serialize._lean.cache import LeanCache
 from vecenv.serialize._pipeline import record, training_chain
 from vecenv.serialize._spaces import shape_of
 from vecenv.wrappers._stacking import Stacker
@@ -45,6 +46,7 @@ class NormalizePolicy:
                 self._layers, self.observation_space = [], layer.observation_space
         self._stackers = {layer: stackers_of(layer) for layer in self._layers if isinstance(layer, sb3.VecFrameStack)}
         self._exploration_rate = 0.0
+        self._lean = LeanCache()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "cpu") -> "NormalizePolicy":
@@ -98,7 +100,8 @@ class NormalizePolicy:
                     observation = layer.transpose_observations(observation)
                 else:
                     observation = observation[layer.key]
-        actions, state = self.policy.predict(observation, state, episode_start, deterministic, **kwargs)
+        predict = self._lean.predictor(self.policy.predict, deterministic)
+        actions, state = predict(observation, state, episode_start, deterministic, **kwargs)
         if not deterministic and self._exploration_rate and np.random.rand() < self._exploration_rate:
             # DQN explores in the algorithm, which a loaded policy no longer has around it.
             actions = np.reshape([self.action_space.sample() for _ in range(actions.size)], actions.shape)
@@ -118,6 +121,8 @@ class NormalizePolicy:
         space = self.observation_space
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("predict() was given the (observation, info) pair of reset(). Pass the observation alone.")
+        if type(observation) is np.ndarray and type(space) is spaces.Box and observation.shape == space.shape:
+            return np.asarray(observation, space.dtype)[None], False
         try:
             if isinstance(space, spaces.Dict):
                 arrays: Any = {key: np.asarray(observation[key], part.dtype) for key, part in space.spaces.items()}

@@ -1,9 +1,12 @@
 """Observations are arrays, or a dict or tuple of arrays. These functions treat the three alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+#: One observation or a batch of them: an array, or a dict or tuple of arrays, as the space has it.
+Observations: TypeAlias = Any
 
 
 def map_arrays(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
