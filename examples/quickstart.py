@@ -1,11 +1,10 @@
-"""Train, save, load and play: a Stable-Baselines3 script with one import changed."""
+"""Train, save, load and play: a Stable-Baselines3 script with its imports changed."""
 
 import sys
 
-from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from vecenv import SubprocVecEnv, VecFrameStack, VecNormalize, make_vec_env
+from vecenv import PPO, SubprocVecEnv, VecFrameStack, VecNormalize, make_vec_env
 from vecenv.serialize import load_policy, save_stable_model
 
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000

@@ -1,4 +1,4 @@
-"""Collects experience asynchronously, on one machine or a Ray cluster."""
+"""The algorithms, and collectors of experience: synchronous, asynchronous, and on a Ray cluster."""
 
 from vecenv.rollout._async_off_policy import AsyncOffPolicyMixin, AsyncSAC
 from vecenv.rollout._async_on_policy import AsyncOnPolicyMixin, AsyncPPO
@@ -6,14 +6,23 @@ from vecenv.rollout._collector import RolloutCollector
 from vecenv.rollout._distributed import DistributedCollector
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._reports import PipelineMonitor, Summary
+from vecenv.rollout._training.off_policy import DDPG, DQN, SAC, TD3
+from vecenv.rollout._training.on_policy import A2C, PPO, LeanOnPolicyMixin
 
 __all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
     "AsyncOffPolicyMixin",
     "AsyncOnPolicyMixin",
     "AsyncPPO",
     "AsyncSAC",
     "DistributedCollector",
     "Fragment",
+    "LeanOnPolicyMixin",
     "PipelineMonitor",
     "RolloutCollector",
     "Summary",

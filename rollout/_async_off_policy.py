@@ -4,7 +4,6 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3 import SAC
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
@@ -12,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from vecenv._batches import copy_of, put, stack, take
 from vecenv.rollout._inference import noise_of
+from vecenv.rollout._training.off_policy import SAC
 from vecenv.serialize._replay_buffers import has_independent_rows
 from vecenv.wrappers._layer import recv, send
 

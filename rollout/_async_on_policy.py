@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -13,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._batches import copy_of, map_arrays, put, stack, take
 from vecenv.rollout._inference import Inference
+from vecenv.rollout._training.on_policy import PPO
 from vecenv.wrappers._layer import recv, send
 
 

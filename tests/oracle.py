@@ -54,14 +54,14 @@ def weights_of(model):
     return {name: tensor.numpy().copy() for name, tensor in model.policy.state_dict().items()}
 
 
-def run_script(folder, code, *args, timeout=120, check=True):
+def run_script(folder, code, *args, timeout=120, check=True, threads=1):
     """Run `code` as a user's script in `folder`, where it can import `tests.envs`."""
     script = Path(folder, "script.py")
     script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{textwrap.dedent(code)}")
     result = subprocess.run(
         [sys.executable, script, *map(str, args)],
         cwd=folder,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, "OMP_NUM_THREADS": str(threads)},
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -34,9 +34,16 @@ if TYPE_CHECKING:
     from vecenv._make_vec_env import make_vec_env
     from vecenv._ray_vec_env import RayVecEnv
     from vecenv._subproc_vec_env import SubprocVecEnv
+    from vecenv.rollout import A2C, DDPG, DQN, PPO, SAC, TD3
     from vecenv.wrappers import VecFrameStack, VecNormalize, normalize_reward_fn
 
 __all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
     "CloudpickleWrapper",
     "DummyVecEnv",
     "GymnasiumVectorEnv",
@@ -68,6 +75,7 @@ if not TYPE_CHECKING:
         {
             **dict.fromkeys(__all__, "stable_baselines3.common.vec_env"),
             **dict.fromkeys(["VecFrameStack", "VecNormalize", "normalize_reward_fn"], ".wrappers"),
+            **dict.fromkeys(["A2C", "DDPG", "DQN", "PPO", "SAC", "TD3"], ".rollout"),
             "DummyVecEnv": "._dummy_vec_env",
             "GymnasiumVectorEnv": "._gymnasium_vector_env",
             "RayVecEnv": "._ray_vec_env",

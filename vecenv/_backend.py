@@ -3,7 +3,7 @@
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -16,9 +16,9 @@ from vecenv._engine import calls
 from vecenv._engine.placement import place
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.scheduler import Scheduler
-from vecenv._engine.shard import Call, EnvFn
+from vecenv._engine.shard import FOLLOW_UP, Call, EnvFn
 from vecenv._engine.worker import InlineWorker, Transport
-from vecenv._errors import name_envs, warn
+from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs, warn
 
 #: Observations, rewards, dones and infos as from `step()`, and the environment that each row is from.
 RecvReturn = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], np.ndarray]
@@ -43,6 +43,7 @@ class Backend(VecEnv):
     #: Whether `step_async` has been called, and `step_wait` not yet.
     waiting: bool
     _scheduler: Scheduler
+    _follow_ups: list[Any] | None = None
     _finalizer: Callable[[], Any] | None
 
     def _start(
@@ -138,6 +139,8 @@ class Backend(VecEnv):
 
     def _step_result(self, infos: list[dict[str, Any]]) -> VecEnvStepReturn:
         rows = self._scheduler.rows
+        if FOLLOW_UP in infos[0]:
+            self._follow_ups = [info.pop(FOLLOW_UP) for info in infos]
         return rows.read(), rows.rewards.astype(np.float32), rows.ends.astype(np.bool_), infos
 
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
@@ -279,3 +282,28 @@ class Backend(VecEnv):
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+
+def results_with_steps(backend: Backend, method: str, n_steps: int) -> Iterator[list[Any]]:
+    """Yield `backend.env_method(method)` before each of `n_steps` steps. All but the first come with a step."""
+    scheduler = backend._scheduler
+
+    def follow_steps(call: Call | None) -> None:
+        scheduler.ask("follow_steps", {worker: (worker.indices, call) for worker in scheduler.workers})
+
+    # A replacement would not know of the call, and a renewal comes after it.
+    following = bool(scheduler.transport and not scheduler.restarts and n_steps > 1)
+    backend._follow_ups = None
+    try:
+        if following:
+            follow_steps((f"{method}()", calls.env_method, (method, (), {})))
+        for step in range(n_steps):
+            if following and step == n_steps - 1:
+                following = False
+                follow_steps(None)
+            values, backend._follow_ups = backend._follow_ups, None
+            yield values or backend.env_method(method)
+    finally:
+        if following and not backend.closed:
+            with suppress(WorkerDiedError, WorkerTimeoutError):  # the step has reported that already
+                follow_steps(None)

@@ -24,6 +24,8 @@ Call = tuple[str, Callable[..., Any], tuple[Any, ...]]
 #: One value for each environment asked, the infos of resets by index, and what was raised.
 Reply = tuple[list[Any], dict[int, Any], list[Failure]]
 
+#: The key under which a step's info carries the value of the call that followed the step.
+FOLLOW_UP = "vecenv.follow_up"
 #: True while an `env_fn` runs to replace an earlier environment.
 REBUILDING = ContextVar("rebuilding", default=False)
 
@@ -51,6 +53,7 @@ class Shard:
         self.env_fns = env_fns
         self.remote = remote
         self.envs: list[Any] = []
+        self._follow_up: Call | None = None
 
     def build(self, indices: Sequence[int], known_only: bool) -> Reply:
         """Build what is not built yet. With `known_only`, stop after an environment that may not be packed."""
@@ -73,7 +76,7 @@ class Shard:
             self.envs.append(env)
         return [len(self.envs)], {}, []
 
-    def step(self, indices: Iterable[int], actions: Iterable[Any]) -> Reply:
+    def step(self, indices: Sequence[int], actions: Iterable[Any]) -> Reply:
         """Step, and return the infos. One environment's failure does not stop the others."""
         # The hot path. Locals, memoryviews and the inlined write save about 0.5 µs for each environment.
         envs, start, remote, rows = self.envs, self.start, self.remote, self.rows
@@ -118,7 +121,16 @@ class Shard:
                 info = None
                 failures.append(Failure(index, moment, explain_old_api(error)))
             infos.append(info)
+        if self._follow_up and not failures:
+            values, _, failures = self.call(indices, self._follow_up)
+            for info, value in zip(infos, values):
+                info[FOLLOW_UP] = snapshot(value)
         return infos, reset_infos, failures
+
+    def follow_steps(self, indices: Sequence[int], call: Call | None) -> Reply:
+        """From now on, run `call` after each step, and put its value in the info under `FOLLOW_UP`."""
+        self._follow_up = call
+        return [], {}, []
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> Reply:
         """Start new episodes."""
