@@ -10,7 +10,6 @@ from pathlib import Path
 
 from benchmarks import asynchronous, cluster, footprint, plots, scaling, soak, stepping, training
 from benchmarks.timing import Report
-from benchmarks.workloads import WORKLOADS
 
 _SPEED = [
     stepping.layers,
@@ -19,10 +18,11 @@ _SPEED = [
     scaling.one_core,
     footprint.startup,
     footprint.memory,
-    training.ppo,
+    training.training,
+    training.fresh,
 ]
 _OTHERS = [
-    training.export,
+    training.playing,
     asynchronous.collector,
     asynchronous.time_to_solve,
     asynchronous.curves,
@@ -31,6 +31,7 @@ _OTHERS = [
     soak.guards,
     soak.leaks,
 ]
+_SELECTIVE = ("layers", "peers", "training", "fresh")
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 
@@ -40,7 +41,9 @@ def main():
         "python -m benchmarks", epilog=f"sections:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help="which to run (default: all)")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=(), help="for `layers` and `peers`")
+    parser.add_argument(
+        "--workloads", nargs="+", default=(), help="only these, in `layers`, `peers`, `training` and `fresh`"
+    )
     parser.add_argument("--quick", action="store_true", help="only check that the benchmarks run")
     parser.add_argument(
         "--out", type=Path, default=Path("runs/benchmarks"), help="the folder for the JSON and the plots"
@@ -57,8 +60,9 @@ def main():
     results = {"machine": machine, "tables": report.tables, "curves": report.curves, "targets": report.targets}
     for name in arguments.sections or SECTIONS:
         section = SECTIONS[name]
-        (partial(section, only=arguments.workloads) if name in ("layers", "peers") else section)(report)
+        (partial(section, only=arguments.workloads) if name in _SELECTIVE else section)(report)
         (arguments.out / "results.json").write_text(json.dumps(results, indent=1))  # a cut run keeps what it has
+    plots.training(report.tables, arguments.out / "training.png")
     plots.throughput(report.tables, arguments.out / "throughput.png")
     plots.learning(report.curves, arguments.out / "learning.png")
     print(f"\nWrote {arguments.out}")

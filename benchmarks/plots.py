@@ -7,6 +7,25 @@ matplotlib.use("Agg")
 from matplotlib import pyplot
 
 
+def training(tables, path):
+    """A pair of bars for each script: vecenv's time as a share of that of SB3 on the faster of its backends."""
+    tables = {title.split(": ")[1].rpartition(", ")[0]: rows for title, rows in tables.items() if "Training: " in title}
+    if not tables:
+        return
+    shares = []
+    for rows in tables.values():
+        stock = min((row for name, row in rows.items() if name != "vecenv"), key=lambda row: row["median"])
+        shares.append(100 * np.median(np.divide(rows["vecenv"]["values"], stock["values"])))
+    figure, panel = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    panel.barh(list(tables), 100, color="#d5d8db", label="Stable-Baselines3")
+    panel.bar_label(panel.barh(list(tables), shares, color="#1b7f79", label="vecenv"), fmt="%.0f%%", padding=3)
+    panel.set(title="Time to train to the same weights, on 2 cores", xticks=[])
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panel.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=90)
+
+
 def throughput(tables, path):
     """A panel of bars for each workload that was measured with the layers on."""
     tables = {title.removesuffix(", layers on"): rows for title, rows in tables.items() if title.endswith("layers on")}

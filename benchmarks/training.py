@@ -1,68 +1,76 @@
-"""PPO from end to end, and the exported policy."""
+"""Whole training runs against stock SB3 and SBX, and one action from a trained policy."""
 
+import importlib.util
+import json
+import subprocess
+import sys
 import tempfile
-import time
 import timeit
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from statistics import median
 
-import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.contenders import OURS, SB3, make
+from benchmarks.contenders import make
+from benchmarks.scripts import SCRIPTS
 from benchmarks.timing import interleave, ratio
-from benchmarks.workloads import WORKLOADS
-from vecenv.serialize import export_onnx, save_stable_model
+from vecenv.serialize import export_onnx, load_policy, save_stable_model
 
 
-def ppo(report):
-    """HalfCheetah x 16, layers on, default hyperparameters but n_steps=128 and batch_size=512."""
-    n_envs, steps = (4, 512) if report.quick else (16, 4096)
-    shares = {}
-
-    def learn(name, model, threads):
-        torch.set_num_threads(threads)
-        venv, inside = model.get_env(), [0.0]
-
-        def timed_step(actions):
-            start = time.perf_counter()
-            result = type(venv).step(venv, actions)
-            inside[0] += time.perf_counter() - start
-            return result
-
-        venv.step = timed_step
-        start = time.perf_counter()
-        model.learn(steps, reset_num_timesteps=False)
-        seconds = time.perf_counter() - start
-        shares.setdefault(name, []).append(100 * inside[0] / seconds)
-        return steps / seconds
-
-    with ExitStack() as stack:
-        runs = {}
-        stack.callback(torch.set_num_threads, default := torch.get_num_threads())
-        for backend, threads in [
-            *((name, default) for name in (*SB3, *OURS)),
-            ("SB3 DummyVecEnv", 1),
-            ("vecenv auto", 1),
-        ]:
-            venv = make(backend, WORKLOADS["HalfCheetah"][0], n_envs, layers=True)
-            stack.callback(venv.close)
-            name = backend if backend not in runs else f"{backend}, one torch thread"
-            runs[name] = partial(
-                learn, name, PPO("MlpPolicy", venv, n_steps=128, batch_size=512, seed=0, device="cpu"), threads
-            )
-        rates = interleave(runs, -(-report.rounds // 2))
-    report.table(f"PPO on HalfCheetah x {n_envs}", "steps/s", rates)
-    report.table("Share of that time in step()", "%", shares)
-    report.target(
-        "PPO: auto / SB3's faster", ratio(rates["vecenv auto"], max((rates[name] for name in SB3), key=median)), 1.25
-    )
+def _scripts(report, only):
+    chosen = {name: script for name, script in SCRIPTS.items() if not only or any(word in name for word in only)}
+    return {name: script.shortened() if report.quick else script for name, script in chosen.items()}
 
 
-def export(report):
-    """One observation through an MLP: onnxruntime against SB3's normalize_obs and predict."""
+def training(report, only=()):
+    """From learn() to its return, with default threads. The weights must equal those of SB3's DummyVecEnv."""
+    for title, script in _scripts(report, only).items():
+        backends = {"SB3": "SB3 DummyVecEnv", "vecenv": "vecenv auto"}
+        if script.n_envs > 1 and not report.quick:
+            backends["SB3 on its SubprocVecEnv"] = "SB3 SubprocVecEnv"
+        with ExitStack() as stack:
+            runs = {
+                name: partial(script.run, name.split()[0], stack.enter_context(closing(script.backend(backend))))
+                for name, backend in backends.items()
+            }
+            results = interleave(runs, 1 if report.quick else 7, warm_up=False)
+        assert [weights for _, weights in results["vecenv"]] == [weights for _, weights in results["SB3"]], title
+        times = {name: [seconds for seconds, _ in rounds] for name, rounds in results.items()}
+        report.table(f"Training: {title}, {script.steps:,} steps", "s", times)
+        faster = min((values for name, values in times.items() if name != "vecenv"), key=median)
+        report.target(f"{title}: SB3's time / vecenv's", ratio(faster, times["vecenv"]), script.target)
+
+
+def _in_a_new_process(title, library, quick):
+    code = f"from benchmarks.scripts import run_alone; run_alone({title!r}, {library!r}, {quick})"
+    output = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True, timeout=600).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def fresh(report, only=()):
+    """Each script in a new process: peak memory, and SBX with and without its compile time."""
+    has_sbx = importlib.util.find_spec("sbx") is not None
+    if not has_sbx:
+        print("\nNot measured: SBX (pip install sbx-rl)")
+    for title, script in list(_scripts(report, only).items())[: 1 if report.quick else None]:
+        libraries = ["SB3", "vecenv", *["SBX"] * (has_sbx and script.in_sbx)]
+        runs = {library: partial(_in_a_new_process, title, library, report.quick) for library in libraries}
+        results = interleave(runs, 1 if report.quick else 3, warm_up=False)
+        first, second, peaks = ({name: [row[i] for row in rows] for name, rows in results.items()} for i in range(3))
+        report.table(f"{title}: peak memory of the caller", "MB", peaks)
+        report.target(f"{title}: peak memory / SB3's", ratio(peaks["vecenv"], peaks["SB3"]), at_most=1.05)
+        speeds = {
+            f"{name}, {when} learn()": [theirs / ours for theirs, ours in zip(times["SB3"], times[name])]
+            for name in libraries[1:]
+            for when, times in (("first", first), ("second", second))
+        }
+        report.table(f"{title}: speed in a new process", "times SB3's", speeds)
+
+
+def playing(report):
+    """One observation through an MLP: NormalizePolicy and onnxruntime against SB3's normalize_obs and predict."""
     import onnxruntime
 
     venv = VecNormalize(make("SB3 DummyVecEnv", "Pendulum-v1", 1))
@@ -72,11 +80,14 @@ def export(report):
         save_stable_model(folder, model)
         export_onnx(folder, f"{folder}/policy.onnx")
         session = onnxruntime.InferenceSession(f"{folder}/policy.onnx")
+        policy = load_policy("ppo", folder)
     calls = {
         "SB3": lambda: model.predict(venv.normalize_obs(observation), deterministic=True),
+        "NormalizePolicy": lambda: policy.predict(observation, deterministic=True),
         "onnxruntime": lambda: session.run(None, {"observation": observation}),
     }
     runs = {name: lambda call=call: timeit.timeit(call, number=1000) * 1e3 for name, call in calls.items()}
     times = interleave(runs, report.rounds)
     report.table("One action from a raw observation", "µs", times)
+    report.target("SB3's time / NormalizePolicy's", ratio(times["SB3"], times["NormalizePolicy"]), 3)
     report.target("ONNX time / SB3's", ratio(times["onnxruntime"], times["SB3"]), at_most=0.2)
