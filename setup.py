@@ -9,5 +9,12 @@ flags = (
     ["/fp:strict"] if sys.platform == "win32" else ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 )
 setup(
-    ext_modules=[Extension("vecenv.wrappers._kernel", ["wrappers/_kernel.c"], extra_compile_args=flags, optional=True)]
+    ext_modules=[
+        Extension(
+            "vecenv.wrappers._transforms._kernel",
+            ["wrappers/_transforms/_kernel.c"],
+            extra_compile_args=flags,
+            optional=True,
+        )
+    ]
 )

@@ -14,7 +14,7 @@ from vecenv._engine.worker import CLOSE_SECONDS
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
 from vecenv.rollout._inference import Inference
-from vecenv.rollout._reports import PipelineMonitor, Summary
+from vecenv.rollout._reports import PipelineMonitor, Summary, add_returns
 from vecenv.rollout._track import Choice, Track
 from vecenv.wrappers._layer import chain, recv, send
 
@@ -198,7 +198,7 @@ class RolloutCollector(FragmentSource):
         return steps
 
     def _note_return(self, summary: Summary, total: float) -> None:
-        summary._add_returns([total])
+        add_returns(summary, [total])
 
     def _file(self, steps: list[tuple[int, Any, bool, dict[str, Any]]]) -> None:
         for env_id, reward, done, info in steps:

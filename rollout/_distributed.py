@@ -16,15 +16,15 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.failures import Failure
-from vecenv._engine.ray_session import PLACEMENT_SECONDS, RaySession
+from vecenv._engine.ray.session import PLACEMENT_SECONDS, RaySession
 from vecenv._engine.restarts import seed_for_life
 from vecenv._engine.shard import REBUILDING, seed_global_generators
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
 from vecenv.rollout._collector import RolloutCollector
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
-from vecenv.rollout._reports import Summary
-from vecenv.wrappers._statistics_files import observation_statistics
+from vecenv.rollout._reports import Summary, add_returns
+from vecenv.wrappers._statistics.files import observation_statistics
 
 _log = logging.getLogger("vecenv")
 # Episode ids are unique across collectors and their restarts: each life has a block of this size.
@@ -193,7 +193,7 @@ class DistributedCollector(FragmentSource):
             self._actors = [self._launch(index) for index in range(n_collectors)]
             for index, actor in enumerate(self._actors):
                 if not session.ray.wait([actor.ping.remote()], timeout=PLACEMENT_SECONDS)[0]:
-                    raise WorkerDiedError(f"Collector {index} {session.describe_unplaced()}.")
+                    raise WorkerDiedError(f"Collector {index} {''.join(session.describe_unplaced())}.")
             for index in range(n_collectors):
                 self._request(index, starting=True)
         except BaseException:
@@ -252,7 +252,7 @@ class DistributedCollector(FragmentSource):
                 statistics.combine(moments)
         self.summary.steps += batch.steps
         self.summary.dropped_abnormal += batch.dropped_abnormal
-        self.summary._add_returns(batch.returns)
+        add_returns(self.summary, batch.returns)
         for fragment in copy.deepcopy(batch.fragments):  # out of the object store, whose arrays are read-only
             fragment.env_id += index * batch.n_envs
             fragment.episode_ids += self._blocks[index] * _EPISODES_PER_LIFE

@@ -3,7 +3,6 @@
 import dataclasses
 import io
 import json
-import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from vecenv._batches import concatenate, map_arrays, put, take
 from vecenv._files import naming, read_bytes, replace_file
 from vecenv._lazy import require
+from vecenv._types import PathLike
 
 FORMAT, VERSION = "vecenv-fragment", 1
 _MAX_BYTES = 8 * 2**30
@@ -68,7 +68,7 @@ class Fragment:
         put(following, self.dones, self.terminal_observations)
         return following
 
-    def save(self, path: str | os.PathLike[str], *, compress: bool = False) -> None:
+    def save(self, path: PathLike, *, compress: bool = False) -> None:
         """Write one file, with no pickle in it. `compress` needs the extra `lz4`."""
         arrays: dict[str, np.ndarray] = {}
 
@@ -106,7 +106,7 @@ class Fragment:
         replace_file(Path(path), require("lz4.frame", "lz4", "compress=True").compress(data) if compress else data)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Fragment":
+    def load(cls, path: PathLike) -> "Fragment":
         """Read what `save` wrote, compressed or not."""
         data = read_bytes(Path(path), _MAX_BYTES)
         with naming(path):

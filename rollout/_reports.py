@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
+from stable_baselines3.common.logger import Logger
 
-from vecenv.wrappers._normalizing import merged
+from vecenv.wrappers._transforms.moments import merged
 
 
 @dataclasses.dataclass
@@ -26,15 +26,6 @@ class Summary:
     dropped_abnormal: int = 0
     seconds: float = 0.0
 
-    def _add_returns(self, returns: list[float]) -> None:
-        if returns:
-            mean, var = (self.return_mean, self.return_std**2) if self.episodes else (0.0, 0.0)
-            so_far = SimpleNamespace(mean=mean, var=var, count=self.episodes)
-            self.return_mean, var, self.episodes = merged(
-                so_far, float(np.mean(returns)), float(np.var(returns)), len(returns)
-            )
-            self.return_std = math.sqrt(var)
-
     def __str__(self) -> str:
         counts = (("step", self.steps), ("sample", self.samples), ("episode", self.episodes))
         each = ", ".join(
@@ -44,6 +35,17 @@ class Summary:
             f"{each} in {self.seconds:.1f} s; return {self.return_mean:.2f} +/- {self.return_std:.2f}; "
             f"dropped {self.dropped_stale} stale and {self.dropped_abnormal} abnormal fragments"
         )
+
+
+def add_returns(summary: Summary, returns: list[float]) -> None:
+    """Count episodes that ended with these returns."""
+    if returns:
+        mean, var = (summary.return_mean, summary.return_std**2) if summary.episodes else (0.0, 0.0)
+        so_far = SimpleNamespace(mean=mean, var=var, count=summary.episodes)
+        summary.return_mean, var, summary.episodes = merged(
+            so_far, float(np.mean(returns)), float(np.var(returns)), len(returns)
+        )
+        summary.return_std = math.sqrt(var)
 
 
 @dataclasses.dataclass
@@ -59,7 +61,7 @@ class PipelineMonitor:
     #: Fragments that are complete and not yet handed out.
     queue_length: int = 0
 
-    def write(self, logger: Any) -> None:
+    def write(self, logger: Logger) -> None:
         """Record every figure in an SB3 logger, as `pipeline/<name>`."""
         for name, value in vars(self).items():
             logger.record(f"pipeline/{name}", value)

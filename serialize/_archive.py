@@ -21,8 +21,8 @@ from stable_baselines3.common.utils import get_device
 from vecenv._errors import warn
 from vecenv._files import check_start, naming
 from vecenv.serialize._algorithms import missing_module
-from vecenv.wrappers._inert_pickle import MAX_BYTES, parse
-from vecenv.wrappers._statistics_files import StatisticsBuilder
+from vecenv.wrappers._statistics.files import StatisticsBuilder
+from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, parse
 
 MAX_ARCHIVE_BYTES = 4 * 2**30
 #: A member that marks the archive as part of a checkpoint. SB3 ignores it.

@@ -1,11 +1,11 @@
 """SB3 callbacks that write whole checkpoints."""
 
-import os
 import re
 from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
+from vecenv._types import PathLike
 from vecenv.serialize._folder import MANIFEST, remove_folder
 from vecenv.serialize._saving import save_stable_model
 
@@ -20,7 +20,7 @@ class SaveCheckpoints(BaseCallback):
     def __init__(
         self,
         save_freq: int,
-        save_path: str | os.PathLike[str],
+        save_path: PathLike,
         *,
         keep_last: int | None = None,
         replay_buffer: bool = False,
@@ -49,7 +49,7 @@ class SaveCheckpoints(BaseCallback):
 class SaveBestCheckpoint(BaseCallback):
     """Writes a checkpoint of each new best: `EvalCallback(..., callback_on_new_best=SaveBestCheckpoint(path))`."""
 
-    def __init__(self, save_path: str | os.PathLike[str]) -> None:
+    def __init__(self, save_path: PathLike) -> None:
         super().__init__()
         self.save_path = Path(save_path)
 

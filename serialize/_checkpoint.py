@@ -12,24 +12,21 @@ import gymnasium
 import numpy as np
 import stable_baselines3
 import torch
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-import vecenv
+from vecenv._errors import warn
 from vecenv._files import BadFileError, naming
+from vecenv._version import __version__
 from vecenv.serialize._archive import Archive, marked
 from vecenv.serialize._folder import MANIFEST, MODEL, REPLAY_BUFFER, STATISTICS, open_folder, write_folder
-from vecenv.serialize._pipeline import Pipeline, Record, normalizer_record, wrap
+from vecenv.serialize._layer_kinds import transform_from, wrap
+from vecenv.serialize._pipeline import Pipeline
 from vecenv.serialize._spaces import SpacesOnly, shape_of, space_from_json, space_to_json
-from vecenv.wrappers._statistics_files import DEFAULTS, read_normalizer, stock_normalizer
+from vecenv.wrappers._statistics.files import read_normalizer, stock_normalizer
+from vecenv.wrappers._transforms.base import Entry, Transform
+from vecenv.wrappers._transforms.normalize import Normalize
 
-_KEYS = {
-    "frame_stack": ("n_stack", "n_offset", "channels_order"),
-    "normalize": ("file", "on_nonfinite"),
-    "transpose_image": (),
-    "extract_key": ("key",),
-    "passive": ("name",),
-    "custom": ("name", "observation_space"),
-}
 _MAX_HISTORY = 10_000
 
 
@@ -44,7 +41,13 @@ class Agent:
     layout: str = "vecenv checkpoint"
     #: What the user must know to play it right.
     notes: list[str] = dataclasses.field(default_factory=list)
-    replay_buffer: Any = None
+    #: False if the files hold only what is needed to play.
+    trainable: bool = True
+    replay_buffer: ReplayBuffer | None = None
+
+    def warn_of_notes(self) -> None:
+        for note in self.notes:
+            warn(f"{self.archive.path}: {note}")
 
 
 def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryIO], Any] | None = None) -> None:
@@ -58,27 +61,21 @@ def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryI
         "action_space": space_to_json(pipeline.action_space),
     }
     venv: Any = SpacesOnly(*map(space_from_json, described.values()))
-    for record in pipeline.records:
-        entry = record.entry
-        if record.type == "custom":
-            venv = SpacesOnly(space_from_json(entry["observation_space"]), venv.action_space)
-        elif record.type != "passive":
-            venv = wrap(venv, [record])
-        if record.type == "normalize":
-            name = STATISTICS if len(files) == 1 else f"vec_normalize_{len(files)}.pkl"
+    for transform in pipeline.transforms:
+        venv, entry = wrap(venv, [transform]), transform.entry()
+        if isinstance(transform, Normalize):
+            entry["file"] = name = STATISTICS if len(files) == 1 else f"vec_normalize_{len(files)}.pkl"
             state = venv.__getstate__()
             state.update({key: _stock_statistics(state[key]) for key in ("obs_rms", "ret_rms") if key in state})
             files[name] = pickle.dumps(stock_normalizer(state), 4)
             read_normalizer(folder / name, files[name])  # never replace a good checkpoint by one that will not load
-            entry = {"type": "normalize", "file": name, **{key: np.asarray(state[key]).tolist() for key in DEFAULTS}}
-            entry["on_nonfinite"] = venv.on_nonfinite
-            entry = {key: str(value) if value == np.inf else value for key, value in entry.items()}
         layers.append(entry)
     if write_buffer:
         files[REPLAY_BUFFER] = write_buffer
-    libraries = (vecenv, stable_baselines3, gymnasium, np, torch)
+    libraries = (stable_baselines3, gymnasium, np, torch)
     versions = {
         "python": platform.python_version(),
+        "vecenv": __version__,
         **{module.__name__: str(module.__version__) for module in libraries},
     }
     manifest = {"algorithm": agent.algorithm, **described, "layers": layers, "notes": agent.notes, "versions": versions}
@@ -98,13 +95,13 @@ def read_checkpoint(folder: Path, with_buffer: bool = False) -> Agent:
     with open_folder(folder, with_buffer) as (manifest, files), naming(folder / MANIFEST):
         archive = Archive(folder / MODEL, files[MODEL].read())
         try:
-            records = [_read_record(folder, entry, files) for entry in manifest["layers"]]
+            transforms = [_read_layer(folder, entry, files) for entry in manifest["layers"]]
             spaces = (space_from_json(manifest[key]) for key in ("observation_space", "action_space"))
-            pipeline = Pipeline(next(spaces), next(spaces), records)
+            pipeline = Pipeline(next(spaces), next(spaces), transforms)
             agent = Agent(
                 str(manifest["algorithm"]), archive, pipeline, notes=list(map(str, manifest.get("notes", [])))
             )
-            gives = pipeline.after_custom().stand_in()[-1].observation_space
+            gives = pipeline.output_space
         except BadFileError:
             raise
         except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError, RecursionError) as error:
@@ -118,7 +115,7 @@ def read_checkpoint(folder: Path, with_buffer: bool = False) -> Agent:
     return agent
 
 
-def _read_buffer(path: Path, file: BinaryIO) -> Any:
+def _read_buffer(path: Path, file: BinaryIO) -> ReplayBuffer:
     try:
         return pickle.load(file)
     except Exception as error:
@@ -128,14 +125,9 @@ def _read_buffer(path: Path, file: BinaryIO) -> Any:
         ) from error
 
 
-def _read_record(folder: Path, entry: dict[str, Any], files: dict[str, BinaryIO]) -> Record:
-    if entry["type"] not in _KEYS:
-        raise ValueError(f"it has a layer of the unknown type {entry['type']!r}. Upgrade vecenv")
-    entry = {"type": entry["type"], **{key: entry[key] for key in _KEYS[entry["type"]]}}
-    if entry["type"] == "frame_stack" and int(entry["n_stack"]) * int(entry["n_offset"]) > _MAX_HISTORY:
+def _read_layer(folder: Path, entry: Entry, files: dict[str, BinaryIO]) -> Transform:
+    if int(entry.get("n_stack", 1)) * int(entry.get("n_offset", 1)) > _MAX_HISTORY:
         raise ValueError(f"its frame stack spans more than the limit of {_MAX_HISTORY:,} steps")
-    if entry["type"] != "normalize":
-        return Record(entry)
-    path = folder / entry["file"]
-    state = read_normalizer(path, files[entry["file"]].read())[1]
-    return normalizer_record({**state, "on_nonfinite": entry["on_nonfinite"]}, path)
+    if name := entry.get("file"):
+        entry = {**entry, "file": folder / name, "state": read_normalizer(folder / name, files[name].read())[1]}
+    return transform_from(entry)

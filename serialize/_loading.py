@@ -1,7 +1,6 @@
 """Loading: to play, to train on, to evaluate, or the statistics alone."""
 
 import io
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,38 +11,23 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._dummy_vec_env import DummyVecEnv
 from vecenv._errors import warn
-from vecenv.serialize import _algorithms, _discovery, _replay_buffers
-from vecenv.serialize._checkpoint import Agent, read_checkpoint
-from vecenv.serialize._foreign import read_foreign, read_settings
-from vecenv.serialize._normalize_policy import NormalizePolicy
-from vecenv.serialize._pipeline import Pipeline, wrap
+from vecenv._types import PathLike
+from vecenv.serialize import _algorithms, _replay_buffers
+from vecenv.serialize._checkpoint import read_checkpoint
+from vecenv.serialize._layer_kinds import wrap
+from vecenv.serialize._legacy import discovery
+from vecenv.serialize._legacy.foreign import read_settings
+from vecenv.serialize._normalize_policy import NormalizePolicy, policy_of
+from vecenv.serialize._pipeline import Pipeline
+from vecenv.serialize._reading import read_agent
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._vec_normalize import VecNormalize, attach, is_normalized
-
-PathLike = str | os.PathLike[str]
-
-
-def read_agent(
-    path: PathLike, venv: Any = None, statistics: PathLike | None = None, with_buffer: bool = False
-) -> Agent:
-    """Read a checkpoint or any other known layout, given as its folder or its model file."""
-    found = _discovery.resolve(Path(path))
-    if folder := _discovery.checkpoint_folder(found):
-        if statistics is not None:
-            raise ValueError(f"{folder} is a checkpoint, which has its own statistics. Drop statistics=...")
-        return read_checkpoint(folder, with_buffer)
-    return read_foreign(found, venv, None if statistics is None else Path(statistics))
 
 
 def _vectorized(venv: Any) -> Any:
     if venv is not None and not isinstance(venv, VecEnv | gym.Env):
         raise TypeError(f"venv must be a VecEnv or a Gymnasium environment, not {venv!r}.")
     return DummyVecEnv([lambda: venv]) if isinstance(venv, gym.Env) else venv
-
-
-def _tell(agent: Agent) -> None:
-    for note in agent.notes:
-        warn(f"{agent.archive.path}: {note}")
 
 
 def load_policy(
@@ -62,17 +46,13 @@ def load_policy(
     :param policy_path: a folder, or the model file in it.
     :param venv: the environment to play. The policy applies only the layers that this lacks.
     :param statistics: for another library's files, the statistics file if it is not beside the model.
+    :return: a policy whose `predict` takes the observations of `venv`, or of the bare environment.
+    :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
     """
     venv = _vectorized(venv)
     agent = read_agent(policy_path, venv, statistics)
     _algorithms.check_type(policy_type, agent.algorithm, policy_path)
-    layers = agent.pipeline.stand_in(venv)
-    _tell(agent)
-    policy = NormalizePolicy(agent.archive.policy(device), layers[-1])
-    policy._exploration_rate = agent.archive.data.get("exploration_rate", 0.0)
-    if policy.vec_normalize:
-        policy.vec_normalize.training = False
-    return policy
+    return policy_of(agent, venv, device)
 
 
 def load_model(
@@ -90,17 +70,18 @@ def load_model(
     :param replay_buffer: also load the buffer that was saved with `replay_buffer=True`.
     :param algorithm: the class to load as, if not the stock one: `AsyncPPO`, or your own subclass.
     :param kwargs: for SB3's `load`, such as `device` or `custom_objects`.
+    :return: the model. Its `get_env()` is `venv` with the layers around it.
     """
     venv = _vectorized(venv)
     agent = read_agent(path, venv, with_buffer=replay_buffer)
-    if not agent.layout.startswith(("vecenv", "Stable-Baselines3")):
+    if not agent.trainable:
         raise ValueError(f"{path} is from {agent.layout}, which can be played but not trained on. Use load_policy.")
     if replay_buffer and agent.replay_buffer is None:
         raise FileNotFoundError(f"{path} has no replay buffer. Save with replay_buffer=True, or resume without it.")
     kind = algorithm or _algorithms.class_of(agent.algorithm, path)
     _algorithms.check_type(kind, agent.algorithm, path)
     layered = wrap(venv, agent.pipeline.missing_from(venv))
-    _tell(agent)
+    agent.warn_of_notes()
     content = (
         agent.archive.content
         if "custom_objects" in kwargs and agent.layout.startswith("vecenv")
@@ -118,6 +99,7 @@ def make_eval_env(source: BaseAlgorithm | VecEnv | PathLike, venv: VecEnv | gym.
     """Wrap `venv` in the training layers, with frozen copies of the statistics, and raw rewards.
 
     :param source: a model, its training environment, or a saved agent.
+    :return: an environment for `EvalCallback` and `evaluate_policy`.
     """
     venv = _vectorized(venv)
     if isinstance(source, BaseAlgorithm | VecEnv):
@@ -134,23 +116,23 @@ def load_vec_normalize(root_dir: PathLike, venv: VecEnv) -> VecNormalize:
     """Wrap `venv` in a frozen `VecNormalize` with the saved statistics. No code in the files is run.
 
     :param root_dir: a folder of any known layout, the model file in it, or the statistics file itself.
+    :raises FileNotFoundError: if there are no statistics.
     """
     venv = _vectorized(venv)
     if is_normalized(venv):
         raise ValueError("venv is already normalized, and would be normalized twice. Pass it without its VecNormalize.")
-    path = _discovery.resolve(Path(root_dir))
-    if folder := _discovery.checkpoint_folder(path):
-        records = [record for record in read_checkpoint(folder).pipeline.records if record.type == "normalize"]
-        record = min(records, key=lambda record: not record.changes_observations, default=None)
+    path = discovery.resolve(Path(root_dir))
+    if folder := discovery.checkpoint_folder(path):
+        saved = max(read_checkpoint(folder).pipeline.normalizers, key=lambda each: each.affects_policy, default=None)
     else:
         notes: list[str] = []
         file = None if path.is_dir() else path
-        named = file if file and _discovery.is_statistics(file) else None
-        record = read_settings(path.parent if file else path, file, named, notes)[1]
+        named = file if file and discovery.is_statistics(file) else None
+        saved = read_settings(path.parent if file else path, file, named, notes)[1]
         for note in notes:
             warn(note)
-    if record is None:
+    if saved is None:
         raise FileNotFoundError(
             f"{path} has no statistics: no vec_normalize.pkl, vecnormalize.pkl, normalize.pkl or obs_rms.pkl."
         )
-    return attach({**record.state, "training": False}, venv, record.source)
+    return attach({**saved.state, "training": False}, venv, saved.source)

@@ -1,6 +1,6 @@
 """A policy that takes the bare environment's observations."""
 
-import os
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,20 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.utils import is_vectorized_observation
 
-from vecenv._batches import map_arrays
+from vecenv._batches import by_key, map_arrays
 from vecenv._errors import warn
+from vecenv._types import Observations, PathLike
+from vecenv.serialize._checkpoint import Agent
+from vecenv.serialize._layer_kinds import transform_of
 from vecenv.serialize._lean.cache import LeanCache
-from vecenv.serialize._pipeline import record, training_chain
+from vecenv.serialize._lean.policy import RecurrentState
+from vecenv.serialize._pipeline import training_chain
+from vecenv.serialize._reading import read_agent
 from vecenv.serialize._spaces import shape_of
-from vecenv.wrappers._stacking import Stacker
-from vecenv.wrappers._vec_frame_stack import stackers_of
+from vecenv.wrappers._transforms.base import State, Transform, initial_states
+from vecenv.wrappers._transforms.normalize import Normalize
+
+_USAGE = "Call: action, state = policy.predict(observation, state, episode_start)."
 
 
 class NormalizePolicy:
@@ -31,81 +38,67 @@ class NormalizePolicy:
         #: The spaces of the bare environment.
         self.observation_space: spaces.Space = members[0].observation_space
         self.action_space: spaces.Space = getattr(policy, "action_space", members[-1].action_space)
-        self._layers: list[Any] = []
+        self._transforms: list[Transform] = []
         for layer in (member for member in members if isinstance(member, sb3.VecEnvWrapper)):
-            described = record(layer)
-            if isinstance(layer, sb3.VecNormalize) or described.type not in ("custom", "passive"):
-                self._layers.append(layer)
-            elif described.type == "custom":
-                if self.vec_normalize:
-                    raise ValueError(
-                        f"{described} lies between VecNormalize and the policy, and cannot be replayed. "
-                        "Use the policy itself, on an environment that has all the layers."
-                    )
-                warn(f"{described} cannot be replayed, so predict() must be given the observations that it returns.")
-                self._layers, self.observation_space = [], layer.observation_space
-        self._stackers = {layer: stackers_of(layer) for layer in self._layers if isinstance(layer, sb3.VecFrameStack)}
+            transform = Normalize.of(layer) or transform_of(layer)  # even a subclass's formula can be called here
+            if transform.replayable:
+                self._transforms += [transform] * (transform.affects_policy or isinstance(transform, Normalize))
+            elif self.vec_normalize:
+                raise ValueError(
+                    f"{transform} lies between VecNormalize and the policy, and cannot be replayed. "
+                    "Use the policy itself, on an environment that has all the layers."
+                )
+            else:
+                warn(f"{transform} cannot be replayed, so predict() must be given the observations that it returns.")
+                self._transforms, self.observation_space = [], layer.observation_space
+        #: With no rows: they only give the shapes.
+        self._blanks = initial_states(self._transforms, self.observation_space, 0)
         self._exploration_rate = 0.0
         self._lean = LeanCache()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, device: str = "cpu") -> "NormalizePolicy":
+    def load(cls, path: PathLike, *, device: str = "cpu") -> "NormalizePolicy":
         """Load a checkpoint, or any other known layout. No environment is needed."""
-        from vecenv.serialize._loading import load_policy
-
-        return load_policy("auto", path, device=device)
+        return policy_of(read_agent(path), None, device)
 
     @property
     def vec_normalize(self) -> sb3.VecNormalize | None:
         """The normalizer whose statistics are applied, if there is one."""
-        return next((layer for layer in self._layers if isinstance(layer, sb3.VecNormalize)), None)
+        return next((each.layer for each in self._transforms if isinstance(each, Normalize)), None)
 
     def predict(
         self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
+        observation: Observations,
+        state: RecurrentState = None,
         episode_start: Any = None,
         deterministic: bool = False,
         **kwargs: Any,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+    ) -> tuple[np.ndarray, RecurrentState]:
         """Return the action for one observation or a batch, and the state to pass to the next call.
 
         :param state: frame histories, and then any recurrent state, each with the environments on axis 1.
         :param episode_start: for each row, whether it is the first of its episode. A stacking policy needs it.
         :param kwargs: for the policy, such as `action_masks`.
+        :raises ValueError: if the observation has another shape, or a stacking policy lacks what it needs.
         """
         batched = True
-        histories: list[np.ndarray] = []
+        histories: list[State] = []
         if episode_start is not None:
             episode_start = np.asarray(episode_start, np.bool_).reshape(-1)
-        if self._layers:
+        if self._transforms:
             observation, batched = self._as_batch(observation)
-            earlier = self._histories(observation, state, episode_start)
-            state = (tuple(state[len(earlier) :]) or None) if state and earlier else state
-            for layer in self._layers:
-                if isinstance(layer, sb3.VecNormalize):
-                    observation = layer.normalize_obs(observation)
-                elif isinstance(layer, sb3.VecFrameStack):
-                    stacks = {}
-                    for key, stacker in self._stackers[layer].items():
-                        history = stacker.push(
-                            earlier[len(histories)], observation if key is None else observation[key]
-                        )
-                        for row in episode_start.nonzero()[0]:
-                            stacker.forget(history, row)
-                        histories.append(history[None])
-                        stacks[key] = stacker.stacked(history)
-                    observation = stacks.get(None, stacks)
-                elif isinstance(layer, sb3.VecTransposeImage):
-                    observation = layer.transpose_observations(observation)
-                else:
-                    observation = observation[layer.key]
+            histories, starts = self._blanks, []
+            if any(histories):
+                histories, state = self._split_state(observation, state, episode_start)
+                starts = episode_start.nonzero()[0].tolist()
+            for transform, history in zip(self._transforms, histories):
+                observation = transform.step(observation, history, starts, {})
         predict = self._lean.predictor(self.policy.predict, deterministic)
         actions, state = predict(observation, state, episode_start, deterministic, **kwargs)
         if not deterministic and self._exploration_rate and np.random.rand() < self._exploration_rate:
             # DQN explores in the algorithm, which a loaded policy no longer has around it.
             actions = np.reshape([self.action_space.sample() for _ in range(actions.size)], actions.shape)
-        return actions if batched else actions[0, ...], (*histories, *(state or ())) or None
+        return actions if batched else actions[0, ...], (*itertools.chain(*histories), *(state or ())) or None
 
     def __enter__(self) -> "NormalizePolicy":
         return self
@@ -113,10 +106,7 @@ class NormalizePolicy:
     def __exit__(self, *_: object) -> None:
         """There is nothing to release, and a `venv` given to `load_policy` stays open."""
 
-    def _all_stackers(self) -> list[Stacker]:
-        return [stacker for stackers in self._stackers.values() for stacker in stackers.values()]
-
-    def _as_batch(self, observation: Any) -> tuple[Any, bool]:
+    def _as_batch(self, observation: Observations) -> tuple[Observations, bool]:
         """Cast as the backend does in training, and add the batch axis if it is missing."""
         space = self.observation_space
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
@@ -125,7 +115,9 @@ class NormalizePolicy:
             return np.asarray(observation, space.dtype)[None], False
         try:
             if isinstance(space, spaces.Dict):
-                arrays: Any = {key: np.asarray(observation[key], part.dtype) for key, part in space.spaces.items()}
+                arrays: Observations = {
+                    key: np.asarray(observation[key], part.dtype) for key, part in space.spaces.items()
+                }
             else:
                 arrays = np.asarray(observation, space.dtype)
             batched = is_vectorized_observation(arrays, space)
@@ -137,23 +129,36 @@ class NormalizePolicy:
             ) from error
         return arrays if batched else map_arrays(lambda array: array[None], arrays), batched
 
-    def _histories(self, batch: Any, state: Any, episode_start: Any) -> list[np.ndarray]:
-        stackers = self._all_stackers()
-        if not stackers:
-            return []
-        n_rows = len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
-        usage = "Call: action, state = policy.predict(observation, state, episode_start)."
+    def _split_state(
+        self, batch: Observations, state: RecurrentState, episode_start: np.ndarray | None
+    ) -> tuple[list[State], RecurrentState]:
+        """Return copies of the layers' part of `state`, and the policy's own part."""
+        n_rows = len(next(iter(by_key(batch).values())))
         if episode_start is None or len(episode_start) != n_rows:
             raise ValueError(
                 f"This policy stacks frames, so it needs episode_start: for each of the {n_rows} observations, "
-                f"whether it is the first of its episode. {usage}"
+                f"whether it is the first of its episode. {_USAGE}"
             )
+        shapes = [(len(blank), n_rows, *blank.shape[2:]) for blanks in self._blanks for blank in blanks]
         if state is None:
             if not episode_start.all():
                 raise ValueError(
-                    f"This policy stacks frames, so in mid-episode it needs the state it last returned. {usage}"
+                    f"This policy stacks frames, so in mid-episode it needs the state it last returned. {_USAGE}"
                 )
-            return [stacker.blank(n_rows) for stacker in stackers]
-        if [np.shape(part) for part in state[: len(stackers)]] != [(1, n_rows, *s.history_shape) for s in stackers]:
-            raise ValueError(f"state is not what this policy returned for {n_rows} environments. {usage}")
-        return [np.asarray(part[0], stacker.dtype) for part, stacker in zip(state, stackers)]
+            state = tuple(map(np.zeros, shapes))
+        if [np.shape(part) for part in state[: len(shapes)]] != shapes:
+            raise ValueError(f"state is not what this policy returned for {n_rows} environments. {_USAGE}")
+        parts = iter(state)
+        histories = [[np.array(next(parts), blank.dtype) for blank in blanks] for blanks in self._blanks]
+        return histories, tuple(parts) or None
+
+
+def policy_of(agent: Agent, venv: sb3.VecEnv | None, device: str) -> NormalizePolicy:
+    """Build a saved agent's policy, with the layers that `venv` lacks."""
+    layers = agent.pipeline.stand_in(venv)
+    agent.warn_of_notes()
+    policy = NormalizePolicy(agent.archive.policy(device), layers)
+    policy._exploration_rate = agent.archive.data.get("exploration_rate", 0.0)  # noqa: SLF001
+    if policy.vec_normalize:
+        policy.vec_normalize.training = False
+    return policy

@@ -1,7 +1,6 @@
 """Export of a policy and its layers as one ONNX graph."""
 
 import io
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,24 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
 from vecenv._files import replace_file
 from vecenv._lazy import require
-from vecenv.serialize._loading import load_policy
-from vecenv.serialize._normalize_policy import NormalizePolicy
-from vecenv.wrappers._stacking import Stacker
+from vecenv._types import Key, PathLike
+from vecenv.serialize._checkpoint import Agent
+from vecenv.serialize._lean.cache import contrib_class, maskable_policy_class
+from vecenv.serialize._pipeline import Pipeline
+from vecenv.serialize._reading import read_agent
+from vecenv.wrappers._layer import chain
+from vecenv.wrappers._transforms.stack import space_parts
 
 
-def export_onnx(checkpoint_dir: str | os.PathLike[str], output_file: str | os.PathLike[str]) -> None:
+def export_onnx(checkpoint_dir: PathLike, output_file: PathLike) -> None:
     """Write one ONNX file that takes raw observations and returns the deterministic actions.
 
     Inputs, each with a batch axis: `observation` (or `observation.KEY` for each key) and, if frames are
     stacked, `episode_start` and `history` (or `history.KEY`). Outputs: `action`, and `next_history`.
     """
     require("onnx", "onnx", "export_onnx")
-    graph = _Graph(load_policy("auto", checkpoint_dir))
+    graph = _Graph(read_agent(checkpoint_dir))
     outputs = ["action", *(f"next_{name}" for name in graph.examples if name.startswith("history"))]
     stream = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
@@ -46,59 +48,58 @@ def export_onnx(checkpoint_dir: str | os.PathLike[str], output_file: str | os.Pa
     replace_file(Path(output_file), stream.getvalue())
 
 
-def _named(prefix: str, key: Any) -> str:
+def _named(prefix: str, key: Key) -> str:
     return prefix if key is None else f"{prefix}.{key}"
 
 
 class _Graph(torch.nn.Module):
     """`NormalizePolicy.predict` in torch, for tracing. Observations are dicts; the key None is a plain array."""
 
-    def __init__(self, played: NormalizePolicy) -> None:
+    def __init__(self, agent: Agent) -> None:
         super().__init__()
-        kind = type(played.policy)
-        if any(".recurrent." in base.__module__ or ".maskable." in base.__module__ for base in kind.__mro__):
-            raise ValueError(f"{kind.__name__} cannot be exported: recurrent state and action masks are not supported.")
-        self.policy, self.played = played.policy, played
-        space = played.observation_space
-        self.parts: Any = getattr(space, "spaces", {None: space})
+        pipeline = Pipeline.of(chain(agent.pipeline.stand_in()))
+        agent.warn_of_notes()
+        self.policy: Any = agent.archive.policy("cpu")
+        if isinstance(
+            self.policy,
+            maskable_policy_class() | contrib_class("common.recurrent.policies", "RecurrentActorCriticPolicy"),
+        ):
+            raise ValueError(
+                f"{type(self.policy).__name__} cannot be exported: recurrent state and action masks are not supported."
+            )
+        space = pipeline.observation_space
+        self.keys = list(space_parts(space))
         inputs = {
-            _named("observation", key): np.zeros((2, *part.shape), part.dtype) for key, part in self.parts.items()
+            _named("observation", key): np.zeros((2, *part.shape), part.dtype)
+            for key, part in space_parts(space).items()
         }
-        self.history_names = {}
-        for number, stackers in enumerate(played._stackers.values()):
-            inputs["episode_start"] = np.ones(2, np.bool_)
-            for key, stacker in stackers.items():
-                self.history_names[stacker] = name = _named(f"history{number + 1 if number else ''}", key)
-                inputs[name] = stacker.blank(2)
+        #: Each transform, and the names of its histories.
+        self.stages, number = [], 0
+        for transform in pipeline.transforms:
+            names = {}
+            if examples := transform.onnx_histories(space):
+                names = {key: _named(f"history{number + 1 if number else ''}", key) for key in examples}
+                inputs |= {"episode_start": np.ones(2, np.bool_), **dict(zip(names.values(), examples.values()))}
+                number += 1
+            self.stages.append((transform, names))
+            space = transform.output_space(space)
         self.examples = {name: torch.from_numpy(array) for name, array in inputs.items()}
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = dict(zip(self.examples, tensors))
-        parts = {key: inputs[_named("observation", key)] for key in self.parts}
-        histories = []
-        for layer in self.played._layers:
-            if isinstance(layer, sb3.VecNormalize):
-                for key, statistics in layer._statistics().items():
-                    mean, std = torch.tensor(statistics.mean), torch.tensor(np.sqrt(statistics.var + layer.epsilon))
-                    # Rounding to float32 and clipping commute, and onnxruntime clips float32 on every platform.
-                    parts[key] = ((parts[key].double() - mean) / std).float().clamp(-layer.clip_obs, layer.clip_obs)
-            elif isinstance(layer, sb3.VecFrameStack):
-                for key, stacker in self.played._stackers[layer].items():
-                    earlier = inputs[self.history_names[stacker]]
-                    history, parts[key] = _stack(stacker, earlier, parts[key], inputs["episode_start"])
-                    histories.append(history)
-            elif isinstance(layer, sb3.VecTransposeImage):
-                for key in vars(layer).get("image_space_keys", [None]):
-                    parts[key] = parts[key].permute(0, 3, 1, 2)
-            else:
-                parts = {None: parts[layer.key]}
-        return self._finish(self._act(parts.get(None, parts))), *histories
+        parts = {key: inputs[_named("observation", key)] for key in self.keys}
+        outputs: list[torch.Tensor] = []
+        for transform, names in self.stages:
+            histories = {key: inputs[name] for key, name in names.items()}
+            parts = transform.onnx(parts, histories, inputs.get("episode_start"))
+            outputs += histories.values()
+        return self._finish(self._act(parts.get(None, parts))), *outputs
 
     def _act(self, observation: Any) -> torch.Tensor:
         policy, space = self.policy, self.policy.action_space
         methods = ("_predict", "get_distribution", "_get_action_dist_from_latent")
         if not all(getattr(type(policy), name, None) is getattr(ActorCriticPolicy, name) for name in methods):
-            return policy._predict(observation, deterministic=True)
+            return policy._predict(observation, deterministic=True)  # noqa: SLF001
         # Going round the distribution leaves its softmax and broadcasts out of the graph.
         features = BaseModel.extract_features(policy, observation, policy.pi_features_extractor)
         outputs = policy.action_net(policy.mlp_extractor.forward_actor(features))
@@ -120,20 +121,3 @@ class _Graph(torch.nn.Module):
         if self.policy.squash_output:
             return low + 0.5 * (actions + 1.0) * (high - low)
         return torch.minimum(torch.maximum(actions, low), high)
-
-
-def _stack(
-    stacker: Stacker, history: torch.Tensor, frame: torch.Tensor, starts: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the next history, and the stack."""
-    axis, width = stacker.axis + 1, stacker.shape[stacker.axis]
-    older = history.narrow(axis, width, (stacker.depth - 1) * width)
-    # onnxruntime selects among few dtypes, so the others go through one of those.
-    carrier = older if stacker.dtype.name in ("uint8", "int32", "int64", "float32", "float64") else older.double()
-    older = torch.where(starts.reshape(-1, *[1] * len(stacker.shape)), torch.zeros((), dtype=carrier.dtype), carrier)
-    history = torch.cat([older.to(history.dtype), frame.to(history.dtype)], axis)
-    if stacker.n_offset == 1:
-        return history, history
-    return history, torch.cat(
-        [history.narrow(axis, i * width, width) for i in range(0, stacker.depth, stacker.n_offset)], axis
-    )

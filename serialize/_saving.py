@@ -1,6 +1,5 @@
 """Saving a model with everything that it needs."""
 
-import os
 import pickle
 from functools import partial
 from pathlib import Path
@@ -9,15 +8,16 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecenv._errors import warn
+from vecenv._types import PathLike
 from vecenv.serialize._algorithms import name_of
 from vecenv.serialize._archive import Archive, archive_of
 from vecenv.serialize._checkpoint import Agent, write_checkpoint
 from vecenv.serialize._folder import MODEL
-from vecenv.serialize._pipeline import Pipeline, record, training_chain
+from vecenv.serialize._pipeline import Pipeline, training_chain
 
 
 def save_stable_model(
-    output_dir: str | os.PathLike[str],
+    output_dir: PathLike,
     model: BaseAlgorithm,
     vec_normalize: VecEnv | None = None,
     *,
@@ -39,12 +39,12 @@ def save_stable_model(
         warn("The model has no environment, so it is saved with no layers. Pass any as vec_normalize.")
     folder = Path(output_dir)
     members = training_chain(model, vec_normalize)
-    for layer in members:
-        if isinstance(layer, VecNormalize) and record(layer).type == "custom":
+    pipeline = Pipeline.of(members)
+    for layer, transform in zip(members[::-1], pipeline.transforms[::-1]):
+        if isinstance(layer, VecNormalize) and not transform.replayable:
             warn(
                 f"{type(layer).__name__} normalizes in a way of its own, so its statistics are not in the "
                 "checkpoint. Call its save() too."
             )
-    pipeline = Pipeline.of(members)
     agent = Agent(name_of(type(model)), Archive(folder / MODEL, archive_of(model)), pipeline)
     write_checkpoint(folder, agent, partial(pickle.dump, buffer, protocol=5) if replay_buffer else None)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 _MAX_ELEMENTS = 2**26
 
@@ -78,21 +79,21 @@ def shape_of(space: spaces.Space) -> Any:
 class SpacesOnly(VecEnv):
     """Stands in for the environment, so that the real layers can be built where there is none."""
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        super().__init__(1, observation_space, action_space)
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, n_envs: int = 1) -> None:
+        super().__init__(n_envs, observation_space, action_space)
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name != "render_mode":
             raise AttributeError(attr_name)
         return [None]
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return [False]
 
     def close(self) -> None:
         """There is nothing to close."""
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError("This was loaded without an environment. Use load_model(path, venv) to step one.")
 
     reset = step_async = step_wait = set_attr = env_method = _refuse

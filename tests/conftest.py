@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vecenv
-from vecenv._engine.ray_session import RaySession
+from vecenv._engine.ray.session import RaySession
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 torch.set_num_threads(1)  # the tests run in parallel

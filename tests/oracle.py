@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -68,3 +69,11 @@ def run_script(folder, code, *args, timeout=120, check=True, threads=1):
     )
     assert result.returncode == 0 or not check, result.stderr
     return result
+
+
+def installed_copy(site):
+    """Lay the four folders out in `site` as an installation does, for tools that cannot read `package-dir`."""
+    for name in ("vecenv", "wrappers", "serialize", "rollout"):
+        shutil.copytree(
+            ROOT / name, site / "vecenv" / name.removeprefix("vecenv"), ignore=shutil.ignore_patterns("__pycache__")
+        )

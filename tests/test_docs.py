@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.oracle import ROOT, run_script
+from tests.oracle import ROOT, installed_copy, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -56,3 +56,21 @@ def test_the_benchmarks_run_in_quick_mode(tmp_path):
     subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=400)
     assert len(json.loads((tmp_path / "results.json").read_text())["targets"]) > 30
     assert (tmp_path / "throughput.png").exists()
+
+
+@pytest.mark.timeout(300)
+def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
+    installed_copy(tmp_path / "site")
+    for page in PAGES:
+        (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(_blocks(page, "python")))
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--ignore-missing-imports",
+        *tmp_path.glob("*.py"),
+        *ROOT.glob("examples/*.py"),
+    ]
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=290)
+    assert result.returncode == 0, result.stdout

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.oracle import ROOT
+from tests.oracle import ROOT, installed_copy
 
 _JOB = """
 import sys, wrappers, serialize, rollout
@@ -16,12 +16,12 @@ sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr
 from stable_baselines3 import PPO
 import vecenv, vecenv.rollout
 from vecenv.serialize import load_policy, save_stable_model
-from vecenv.wrappers import _normalizing
+from vecenv.wrappers._transforms import moments
 
 with vecenv.make_vec_env("CartPole-v1", 2, vec_env_cls=vecenv.SubprocVecEnv) as bare:
     save_stable_model(sys.argv[1], PPO("MlpPolicy", vecenv.VecNormalize(bare), n_steps=32).learn(64))
     assert load_policy("ppo", sys.argv[1]).predict(bare.reset())[0].shape == (2,)
-print(_normalizing.__file__, _normalizing.kernel is not None)
+print(moments.__file__, moments.kernel is not None)
 """
 
 
@@ -58,9 +58,15 @@ def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
         (project / f"{name}.py").touch()
     printed = _run(sys.executable, "-c", _JOB, "run", cwd=project, env={**os.environ, "PYTHONPATH": str(site)})
     compiled = way == "wheel" and shutil.which("cc") is not None and not np.__version__.startswith("1.")
-    assert printed == f"{site}/vecenv/wrappers/_normalizing.py {compiled}\n"
+    assert printed == f"{site}/vecenv/wrappers/_transforms/moments.py {compiled}\n"
 
 
 def test_a_checkout_runs_without_being_installed(source, tmp_path):
     job = _JOB.replace(", wrappers, serialize, rollout", "")
     assert _run(sys.executable, "-c", job, tmp_path / "run", cwd=source).startswith(f"{source}/wrappers/")
+
+
+def test_imports_run_one_way(tmp_path):
+    installed_copy(tmp_path)
+    linter = shutil.which("lint-imports", path=os.path.dirname(sys.executable))
+    assert " 0 broken" in _run(linter, "--config", ROOT / "pyproject.toml", cwd=tmp_path)

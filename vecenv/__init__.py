@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
 from vecenv._lazy import lazy_exports as _lazy_exports
-
-__version__ = "0.1.0"
+from vecenv._version import __version__ as __version__
 
 # In a checkout, wrappers/, serialize/ and rollout/ lie beside this folder. Installing moves them into it.
 if not _os.path.isdir(_os.path.join(__path__[0], "wrappers")):

@@ -8,10 +8,12 @@ from vecenv._backend import Backend
 from vecenv._dummy_vec_env import DummyVecEnv
 from vecenv._engine.compatibility import is_packable
 from vecenv._engine.placement import usable_cores
-from vecenv._engine.rows import shared_size
-from vecenv._engine.shard import EnvFn, Shard
+from vecenv._engine.protocol import Build
+from vecenv._engine.shard import Shard
+from vecenv._engine.step_buffer import shared_size
 from vecenv._rehearsal import StepCost, rehearse
 from vecenv._subproc_vec_env import SubprocVecEnv
+from vecenv._types import EnvFn
 
 _log = logging.getLogger("vecenv")
 # What a worker adds to a step: a message each way, and observations and infos that cross between cores.
@@ -30,7 +32,7 @@ def auto_backend(env_fns: Sequence[EnvFn], **options: Any) -> Backend:
         _log.info("auto: DummyVecEnv, as there is one environment.")
         return DummyVecEnv(env_fns)
     shard = Shard(0, {0: env_fns[0]}, remote=False)
-    for failure in shard.build([0], False)[2]:
+    for failure in shard.execute(Build([0], known_only=False)).failures:
         raise failure.error
     [first] = shard.envs
     size = shared_size(first.observation_space, len(env_fns)) or 0

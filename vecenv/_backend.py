@@ -3,7 +3,7 @@
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -14,14 +14,14 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from vecenv._engine import calls
 from vecenv._engine.placement import place
+from vecenv._engine.protocol import Call, FollowSteps
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.scheduler import Scheduler
-from vecenv._engine.shard import FOLLOW_UP, Call, EnvFn
+from vecenv._engine.shard import FOLLOW_UP
 from vecenv._engine.worker import InlineWorker, Transport
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs, warn
+from vecenv._types import Actions, EnvFn, Info, OnFailure, RecvReturn, WorkerCount
 
-#: Observations, rewards, dones and infos as from `step()`, and the environment that each row is from.
-RecvReturn = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]], np.ndarray]
 _Self = TypeVar("_Self", bound="Backend")
 
 
@@ -43,7 +43,6 @@ class Backend(VecEnv):
     #: Whether `step_async` has been called, and `step_wait` not yet.
     waiting: bool
     _scheduler: Scheduler
-    _follow_ups: list[Any] | None = None
     _finalizer: Callable[[], Any] | None
 
     def _start(
@@ -51,9 +50,9 @@ class Backend(VecEnv):
         n_envs: int,
         make_transport: Callable[[], Transport] | None,
         inline: InlineWorker | None,
-        n_workers: int | str,
+        n_workers: WorkerCount,
         timeout: float | None,
-        on_failure: str,
+        on_failure: OnFailure,
         max_restarts: int,
         restart_interval: float | None,
     ) -> None:
@@ -76,7 +75,7 @@ class Backend(VecEnv):
         self._finalizer = weakref.finalize(self, scheduler.close) if transport else None
         try:
             place(scheduler, n_workers, inline)
-            [(space, action_space, metadata)] = scheduler.call([0], ("the reading of its spaces", calls.describe, ()))
+            [(space, action_space, metadata)] = scheduler.call([0], Call("the reading of its spaces", calls.describe))
             scheduler.allocate(space, action_space)
             if on_failure == "restart" or restart_interval is not None:
                 scheduler.restarts = Restarts(space, n_envs, on_failure == "restart", max_restarts, restart_interval)
@@ -89,12 +88,12 @@ class Backend(VecEnv):
             raise
 
     @property
-    def reset_infos(self) -> list[dict[str, Any]]:
+    def reset_infos(self) -> list[Info]:
         """The info of each environment's latest reset."""
         return self._scheduler.reset_infos
 
     @reset_infos.setter
-    def reset_infos(self, infos: Iterable[dict[str, Any]]) -> None:
+    def reset_infos(self, infos: Iterable[Info]) -> None:
         self._scheduler.reset_infos = list(infos)
 
     @property
@@ -112,7 +111,7 @@ class Backend(VecEnv):
         scheduler.reset(self._seeds, self._options)
         self._reset_seeds()
         self._reset_options()
-        return scheduler.rows.read()
+        return scheduler.buffer.read()
 
     def step_async(self, actions: np.ndarray) -> None:
         """Start a step. Environment `i` gets `actions[i]` as it is, not cast."""
@@ -128,7 +127,7 @@ class Backend(VecEnv):
         self.waiting = False
         return self._step_result(scheduler.step_wait())
 
-    def _checked(self, actions: Any) -> Any:
+    def _checked(self, actions: Actions) -> Actions:
         """Return one action for each environment, or raise if a step cannot be taken now."""
         scheduler = self._scheduler
         if self.closed or scheduler.expected or scheduler.out_of_step:
@@ -137,14 +136,19 @@ class Backend(VecEnv):
             return actions
         return self._one_each(actions, scheduler.everyone)
 
-    def _step_result(self, infos: list[dict[str, Any]]) -> VecEnvStepReturn:
-        rows = self._scheduler.rows
+    def _step_result(self, infos: list[Info]) -> VecEnvStepReturn:
+        buffer = self._scheduler.buffer
         if FOLLOW_UP in infos[0]:
-            self._follow_ups = [info.pop(FOLLOW_UP) for info in infos]
-        return rows.read(), rows.rewards.astype(np.float32), rows.ends.astype(np.bool_), infos
+            self._scheduler.follow_ups = [info.pop(FOLLOW_UP) for info in infos]
+        return buffer.read(), buffer.rewards.astype(np.float32), buffer.ends.astype(np.bool_), infos
 
-    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
-        """Start a step in some environments (default: all): `env_ids[k]` gets `actions[k]`."""
+    def send(self, actions: Actions, env_ids: Iterable[int] | None = None) -> None:
+        """Start a step in some environments, without waiting for it.
+
+        :param actions: one for each of `env_ids`, in that order.
+        :param env_ids: the default is all of them.
+        :raises RuntimeError: if one of them has a step pending.
+        """
         indices = self._indices(env_ids)
         if len(set(indices)) < len(indices):
             raise ValueError(f"send() was given an environment twice: env_ids={list(indices)}.")
@@ -157,7 +161,8 @@ class Backend(VecEnv):
         """Wait for `min_ready` of the steps sent, and return all that are ready, the earliest first.
 
         :param timeout: return after this many seconds with what is there, which may be no rows.
-        :return: `(observations, rewards, dones, infos, env_ids)`
+        :return: `(observations, rewards, dones, infos, env_ids)`, each with one row for each ready environment.
+        :raises ValueError: if fewer than `min_ready` steps are pending.
         """
         scheduler = self._open("recv")
         if self.waiting:
@@ -168,9 +173,9 @@ class Backend(VecEnv):
                 "have a step pending. Call send() first, or ask for fewer."
             )
         indices, infos = scheduler.recv(min_ready, timeout)
-        rows, env_ids = scheduler.rows, np.array(indices, np.intp)
-        rewards, dones = rows.rewards[env_ids].astype(np.float32), rows.ends[env_ids].astype(np.bool_)
-        return rows.read(env_ids), rewards, dones, infos, env_ids
+        buffer, env_ids = scheduler.buffer, np.array(indices, np.intp)
+        rewards, dones = buffer.rewards[env_ids].astype(np.float32), buffer.ends[env_ids].astype(np.bool_)
+        return buffer.read(env_ids), rewards, dones, infos, env_ids
 
     def close(self) -> None:
         """Close every environment and end every worker. Further calls do nothing."""
@@ -193,15 +198,15 @@ class Backend(VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every environment has the attribute, which is not fetched."""
-        return all(self._call(None, (f"has_attr({attr_name!r})", calls.has_attr, (attr_name,))))
+        return all(self._call(None, Call(f"has_attr({attr_name!r})", calls.has_attr, (attr_name,))))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Return the attribute of each environment, from the outermost wrapper that has it."""
-        return self._call(indices, (f"get_attr({attr_name!r})", calls.get_attr, (attr_name,)))
+        return self._call(indices, Call(f"get_attr({attr_name!r})", calls.get_attr, (attr_name,)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set the attribute on each environment's outermost wrapper."""
-        call = (f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value))
+        call = Call(f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value))
         if any(self._call(indices, call, replay_as=("set_attr", attr_name))):
             self._warn_once(
                 f"set_attr({attr_name!r}, ...) set it on the outermost wrapper only, and the environment inside "
@@ -212,29 +217,16 @@ class Backend(VecEnv):
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each environment, and return the results."""
-        call = (f"{method_name}()", calls.env_method, (method_name, method_args, method_kwargs))
+        call = Call(f"{method_name}()", calls.env_method, (method_name, method_args, method_kwargs))
         sets = method_name == "set_wrapper_attr" and method_args
         return self._call(indices, call, replay_as=(method_name, method_args[0]) if sets else None)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Whether each environment has a wrapper of that class."""
-        return self._call(indices, ("env_is_wrapped()", calls.is_wrapped, (wrapper_class,)))
+        return self._call(indices, Call("env_is_wrapped()", calls.is_wrapped, (wrapper_class,)))
 
-    def _wrap_env(self, index: int, wrapper: Callable[[gym.Env], gym.Env]) -> None:
-        """Put a wrapper around one environment where it runs, and around its replacements."""
-        self._call(index, ("its wrapping", calls.wrap, (wrapper,)), replay_as=wrapper)
-
-    def _worker_indices(self) -> list[int]:
-        """For each environment, the position of its shard."""
-        return [position for position, worker in enumerate(self._scheduler.workers) for _ in worker.indices]
-
-    def _call(self, indices: VecEnvIndices, call: Call, replay_as: Any = None) -> list[Any]:
-        scheduler = self._open(call[0].partition("(")[0])
-        targets = self._indices(indices)
-        values = scheduler.call(targets, call)
-        if replay_as and scheduler.restarts:
-            scheduler.restarts.note_call(targets, replay_as, call)
-        return values
+    def _call(self, indices: VecEnvIndices, call: Call, replay_as: Hashable = None) -> list[Any]:
+        return self._open(call.name.partition("(")[0]).call(self._indices(indices), call, replay_as)
 
     def _open(self, method: str) -> Scheduler:
         if self.closed:
@@ -253,7 +245,7 @@ class Backend(VecEnv):
             finish = "step_wait()" if self.waiting else "recv()"
             raise RuntimeError(f"{method}() was called with a step pending in {name_envs(busy)}. Call {finish} first.")
 
-    def _indices(self, indices: Any) -> Sequence[int]:
+    def _indices(self, indices: VecEnvIndices) -> Sequence[int]:
         everyone = self._scheduler.everyone
         if indices is None:
             return everyone
@@ -263,7 +255,7 @@ class Backend(VecEnv):
         except IndexError:
             raise IndexError(f"There are {self.num_envs} environments, so {indices} is out of range.") from None
 
-    def _one_each(self, actions: Any, indices: Sequence[int]) -> Any:
+    def _one_each(self, actions: Actions, indices: Sequence[int]) -> Actions:
         try:
             count = len(actions)
         except TypeError:
@@ -284,24 +276,29 @@ class Backend(VecEnv):
             warn(message)
 
 
+def scheduler_of(backend: Backend, method: str) -> Scheduler:
+    """How the rest of vecenv reaches the engine, on behalf of its `method`, without adding to the public interface."""
+    return backend._open(method)  # noqa: SLF001
+
+
 def results_with_steps(backend: Backend, method: str, n_steps: int) -> Iterator[list[Any]]:
     """Yield `backend.env_method(method)` before each of `n_steps` steps. All but the first come with a step."""
-    scheduler = backend._scheduler
+    scheduler = scheduler_of(backend, method)
 
     def follow_steps(call: Call | None) -> None:
-        scheduler.ask("follow_steps", {worker: (worker.indices, call) for worker in scheduler.workers})
+        scheduler.ask({worker: FollowSteps(worker.indices, call) for worker in scheduler.workers})
 
     # A replacement would not know of the call, and a renewal comes after it.
     following = bool(scheduler.transport and not scheduler.restarts and n_steps > 1)
-    backend._follow_ups = None
+    scheduler.follow_ups = None
     try:
         if following:
-            follow_steps((f"{method}()", calls.env_method, (method, (), {})))
+            follow_steps(Call(f"{method}()", calls.env_method, (method, (), {})))
         for step in range(n_steps):
             if following and step == n_steps - 1:
                 following = False
                 follow_steps(None)
-            values, backend._follow_ups = backend._follow_ups, None
+            values, scheduler.follow_ups = scheduler.follow_ups, None
             yield values or backend.env_method(method)
     finally:
         if following and not backend.closed:

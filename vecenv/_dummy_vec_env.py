@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -11,8 +10,8 @@ from stable_baselines3.common.preprocessing import check_for_nested_spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv._backend import Backend, check_env_fns
-from vecenv._engine.shard import EnvFn
 from vecenv._engine.worker import InlineWorker
+from vecenv._types import Actions, EnvFn, OnFailure
 
 
 class DummyVecEnv(Backend, sb3.DummyVecEnv):
@@ -28,7 +27,7 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
         self,
         env_fns: Sequence[EnvFn],
         *,
-        on_failure: str = "raise",
+        on_failure: OnFailure = "raise",
         max_restarts: int = 10,
         restart_interval: float | None = None,
     ) -> None:
@@ -40,7 +39,7 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
         if not self._scheduler.restarts:
             self._shard.env_fns = {}  # they are often lambdas, which would keep this object from being pickled
         # Subclasses written for SB3 fill these in a step_wait() of their own.
-        self.buf_obs = OrderedDict(self._scheduler.rows.parts)
+        self.buf_obs = OrderedDict(self._scheduler.buffer.parts)
         self.keys = list(self.buf_obs)
         self.buf_rews = np.zeros(self.num_envs, np.float32)
         self.buf_dones = np.zeros(self.num_envs, np.bool_)
@@ -55,7 +54,7 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
     def envs(self, envs: list[gym.Env]) -> None:
         self._shard.envs = envs
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: Actions) -> None:
         """Keep the actions for `step_wait()`."""
         if self.closed:
             self._open("step")

@@ -1,9 +1,8 @@
 """The errors that vecenv adds to Python's own, and the words that name environments in them."""
 
-import sys
+import inspect
 import warnings
 from collections.abc import Sequence
-from types import FrameType
 
 
 class WorkerDiedError(RuntimeError):
@@ -26,7 +25,7 @@ def name_envs(indices: Sequence[int]) -> str:
 def warn(message: str) -> None:
     """Warn at the user's own line, however many layers lie between it and here."""
     level = 1
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("vecenv", "stable_baselines3"):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -8,9 +8,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv._backend import Backend
+from vecenv._backend import Backend, scheduler_of
 from vecenv._engine import calls
-from vecenv._engine.rows import TERMINATED, TRUNCATED
+from vecenv._engine.protocol import Call
+from vecenv._engine.step_buffer import TERMINATED, TRUNCATED
 
 
 class GymnasiumVectorEnv(VectorEnv):
@@ -40,7 +41,7 @@ class GymnasiumVectorEnv(VectorEnv):
         if isinstance(seed, Sequence):
             if len(seed) != self.num_envs:
                 raise ValueError(f"Got {len(seed)} seeds for {self.num_envs} environments.")
-            self.venv.unwrapped._seeds = list(seed)
+            self.venv.unwrapped._seeds = list(seed)  # noqa: SLF001 (SB3 has no other way)
         elif seed is not None:
             self.venv.seed(int(seed))
         if options:
@@ -58,8 +59,12 @@ class GymnasiumVectorEnv(VectorEnv):
         observations, rewards, dones, env_infos = venv.step(each)
         cut = [info.pop("TimeLimit.truncated", False) for info in env_infos]
         if isinstance(venv, Backend):
-            rows = venv._scheduler.rows
-            rewards, terminated, truncated = rows.rewards.copy(), rows.ends & TERMINATED > 0, rows.ends & TRUNCATED > 0
+            buffer = scheduler_of(venv, "step").buffer
+            rewards, terminated, truncated = (
+                buffer.rewards.copy(),
+                buffer.ends & TERMINATED > 0,
+                buffer.ends & TRUNCATED > 0,
+            )
         else:
             truncated = np.array(cut, np.bool_)
             rewards, terminated = rewards.astype(np.float64), dones & ~truncated
@@ -78,7 +83,11 @@ class GymnasiumVectorEnv(VectorEnv):
         backend = self.venv.unwrapped
         if not isinstance(backend, Backend):
             raise TypeError(f"call() needs one of vecenv's backends, not {type(backend)}. Use venv.env_method().")
-        return tuple(backend._call(None, (f"{name}()", calls.call_or_get, (name, args, kwargs))))
+        return tuple(
+            scheduler_of(backend, name).call(
+                range(self.num_envs), Call(f"{name}()", calls.call_or_get, (name, args, kwargs))
+            )
+        )
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Return an attribute of each environment."""

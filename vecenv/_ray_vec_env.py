@@ -6,8 +6,9 @@ from typing import Any
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backend import Backend, check_env_fns
-from vecenv._engine.actors import ActorTransport, ActorWorker
-from vecenv._engine.shard import EnvFn
+from vecenv._engine.ray.actors import ActorTransport, ActorWorker
+from vecenv._engine.ray.session import RaySession
+from vecenv._types import EnvFn, OnFailure, WorkerCount
 
 
 class RayVecEnv(Backend, sb3.SubprocVecEnv):
@@ -27,9 +28,9 @@ class RayVecEnv(Backend, sb3.SubprocVecEnv):
         self,
         env_fns: Sequence[EnvFn],
         *,
-        n_workers: int | str = "auto",
+        n_workers: WorkerCount = "auto",
         timeout: float | None = None,
-        on_failure: str = "raise",
+        on_failure: OnFailure = "raise",
         max_restarts: int = 10,
         restart_interval: float | None = None,
         address: str | None = None,
@@ -40,7 +41,7 @@ class RayVecEnv(Backend, sb3.SubprocVecEnv):
         env_fns = check_env_fns(env_fns)
         self._start(
             len(env_fns),
-            lambda: ActorTransport(env_fns, timeout, address, num_cpus, num_gpus, resources),
+            lambda: ActorTransport(env_fns, timeout, lambda: RaySession(address, num_cpus, num_gpus, resources)),
             None,
             n_workers,
             timeout,

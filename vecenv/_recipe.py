@@ -46,8 +46,8 @@ class Recipe:
         if isinstance(self.env_id, str):
             try:
                 return gym.make(self.env_id, **{"render_mode": "rgb_array", **copy_config(self.env_kwargs)})
-            except TypeError as error:
-                if "render_mode" in self.env_kwargs or "render_mode" not in str(error).partition(" was raised")[0]:
+            except TypeError:
+                if "render_mode" in self.env_kwargs or _declares_render_mode(self.env_id):
                     raise  # a second try would run the constructor twice
                 return gym.make(self.env_id, **copy_config(self.env_kwargs))
         kwargs = copy_config(self.env_kwargs)
@@ -69,6 +69,14 @@ class Recipe:
                 env.t_start = start  # type: ignore[attr-defined]
                 return env
         return self.monitor(env, filename=path, **self.monitor_kwargs)
+
+
+def _declares_render_mode(env_id: str) -> bool:
+    with suppress(gym.error.Error, ValueError, TypeError):  # an id without its version, or no signature
+        creator = gym.spec(env_id.rpartition(":")[2]).entry_point
+        creator = gym.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
+        return creator is not None and "render_mode" in inspect.signature(creator).parameters
+    return False
 
 
 def copy_config(config: Any) -> Any:

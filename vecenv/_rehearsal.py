@@ -1,30 +1,15 @@
-"""Times an environment's step without touching the environment.
+"""Times an environment's step in an isolated copy of the process, so that the environment itself is untouched."""
 
-A forked copy of the process does the stepping, cut off from files, sockets, shared memory and other
-processes. An environment that needs any of those fails there, and counts as unmeasured.
-"""
-
-import ctypes
-import faulthandler
-import mmap
-import os
 import pickle
-import socket
 import statistics
-import struct
-import sys
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium as gym
 
-from vecenv._engine.launchers import fork_quietly, forked_process
+from vecenv import _isolation
 
 _BUDGET_SECONDS = 0.05
-_DEADLINE_SECONDS = 2.0
-_RESULT = struct.Struct("ddd")
-_OUTSIDE = ("os.", "shutil.", "socket.", "subprocess.", "signal.", "fcntl.", "resource.", "sqlite3.", "tempfile.")
-_HARMLESS = ("os.listdir", "os.scandir")
 
 
 class StepCost(NamedTuple):
@@ -38,49 +23,9 @@ class StepCost(NamedTuple):
 
 def rehearse(env: gym.Env) -> StepCost | None:
     """Return what a step of `env` costs, or None if that cannot be found out safely."""
-    if sys.platform != "linux" or env.render_mode == "human":
+    if not _isolation.AVAILABLE or env.render_mode == "human":
         return None
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        if (pid := fork_quietly()) == 0:
-            try:
-                _cut_off(theirs.fileno())
-                os.write(theirs.fileno(), _RESULT.pack(*_time_steps(env)))
-            finally:
-                os._exit(0)
-        process = forked_process(pid)
-        try:
-            theirs.close()
-            ours.settimeout(_DEADLINE_SECONDS)
-            return StepCost(*_RESULT.unpack(ours.recv(_RESULT.size)))
-        except (TimeoutError, struct.error):
-            return None
-        finally:
-            process.kill()
-            process.join()
-
-
-def _cut_off(keep: int) -> None:
-    import resource
-
-    faulthandler.disable()
-    with open("/proc/self/maps") as maps:
-        shared = [line.split()[0].split("-") for line in maps if line.split()[1] == "rw-s"]
-    protect = ctypes.CDLL(None).mprotect
-    for start, stop in ((int(start, 16), int(stop, 16)) for start, stop in shared):
-        protect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.PROT_READ)
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (keep, null):
-            os.dup2(null, descriptor)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-
-    def stop_at_the_outside(event: str, _: Any) -> None:
-        if event.startswith(_OUTSIDE) and event not in _HARMLESS:
-            os._exit(0)
-
-    sys.addaudithook(stop_at_the_outside)
+    return _isolation.run_isolated(lambda: _time_steps(env))
 
 
 def _time_steps(env: gym.Env) -> StepCost:

@@ -8,10 +8,10 @@ import gymnasium as gym
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backend import Backend, check_env_fns
-from vecenv._engine.process_worker import ProcessWorker
-from vecenv._engine.processes import ProcessTransport
-from vecenv._engine.shard import EnvFn
+from vecenv._engine.process.transport import ProcessTransport
+from vecenv._engine.process.worker import ProcessWorker
 from vecenv._engine.worker import InlineWorker
+from vecenv._types import EnvFn, OnFailure, WorkerCount
 
 
 class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
@@ -34,9 +34,9 @@ class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
         env_fns: Sequence[EnvFn],
         start_method: str | None = None,
         *,
-        n_workers: int | str = "auto",
+        n_workers: WorkerCount = "auto",
         timeout: float | None = None,
-        on_failure: str = "raise",
+        on_failure: OnFailure = "raise",
         max_restarts: int = 10,
         restart_interval: float | None = None,
         step_in_caller: bool = False,

@@ -8,8 +8,10 @@ __all__ = [
     "CountFrames",
     "Episode",
     "EpisodeHook",
+    "Layer",
     "LogEpisodeMetrics",
     "RecordEpisodes",
+    "StepBatch",
     "StopAtFrameBudget",
     "VecEpisodeHooks",
     "VecFrameStack",
@@ -18,9 +20,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from vecenv._types import StepBatch
     from vecenv.wrappers._callbacks import LogEpisodeMetrics, StopAtFrameBudget
     from vecenv.wrappers._count_frames import CountFrames
     from vecenv.wrappers._episode import Episode, EpisodeHook
+    from vecenv.wrappers._layer import Layer
     from vecenv.wrappers._vec_episode_hooks import VecEpisodeHooks
     from vecenv.wrappers._vec_frame_stack import VecFrameStack
     from vecenv.wrappers._vec_normalize import VecNormalize, normalize_reward_fn
@@ -32,6 +36,8 @@ else:
             "CountFrames": "._count_frames",
             "Episode": "._episode",
             "EpisodeHook": "._episode",
+            "Layer": "._layer",
+            "StepBatch": "vecenv._types",
             "LogEpisodeMetrics": "._callbacks",
             "RecordEpisodes": "._video",
             "StopAtFrameBudget": "._callbacks",

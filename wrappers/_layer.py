@@ -1,15 +1,24 @@
-"""What vecenv's layers share, and first-ready stepping through a chain that mixes them with SB3's."""
+"""The base class of layers, and first-ready stepping through a chain that mixes them with SB3's."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecMonitor, VecTransposeImage
+from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from vecenv._backend import Backend, RecvReturn
+from vecenv._backend import Backend
+from vecenv._batches import stack, take
+from vecenv._types import Actions, EnvIds, Info, Observations, RecvReturn, StepBatch
+from vecenv.wrappers._transforms.base import Terminals
+from vecenv.wrappers._transforms.rearrange import ExtractKey, TransposeImage
 
 _Self = TypeVar("_Self", bound="Layer")
+# SB3's own layers that `send` and `recv` can pass through.
+_PASSABLE = (sb3.VecTransposeImage, sb3.VecExtractDictObs, sb3.VecMonitor)
 
 
 def chain(venv: VecEnv | None) -> list[Any]:
@@ -21,35 +30,90 @@ def chain(venv: VecEnv | None) -> list[Any]:
     return members[::-1]
 
 
+@cache
+def all_envs(n_envs: int) -> EnvIds:
+    """The `env_ids` of a whole step. It is always the same array, so `is` tells that no indexing is needed."""
+    env_ids = np.arange(n_envs)
+    env_ids.flags.writeable = False
+    return env_ids
+
+
+@contextmanager
+def terminals_of(step: StepBatch) -> Iterator[Terminals]:
+    """Yield the step's terminal observations, and put back what they have become."""
+    ended = np.asarray(step.dones).nonzero()[0].tolist()
+    terminals = {
+        row: step.infos[row]["terminal_observation"] for row in ended if "terminal_observation" in step.infos[row]
+    }
+    yield terminals
+    for row, terminal in terminals.items():
+        step.infos[row]["terminal_observation"] = terminal
+
+
 class Layer(VecEnvWrapper):
-    """A layer whose one `_transform` serves both `step()` and `recv()`."""
+    """The base class for a layer of your own. Override one of the three `transform_` methods.
+
+    It then works with `step()`, with `send()` and `recv()`, and so with the asynchronous algorithms, and
+    checkpoints record its place. Row `k` of every batch is from environment `env_ids[k]`.
+
+    The arguments are those of SB3's `VecEnvWrapper`: `venv`, and the spaces if the layer changes them.
+    """
+
+    def transform_observations(self, observations: Observations, env_ids: EnvIds) -> Observations:
+        """Return the batch as this layer changes it. It is called for resets, steps and terminal observations."""
+        return observations
+
+    def transform_actions(self, actions: Actions, env_ids: EnvIds) -> Actions:
+        """Return the batch of actions that `venv` gets."""
+        return actions
+
+    def transform_step(self, step: StepBatch, env_ids: EnvIds) -> StepBatch:
+        """Return a step's results as this layer changes them: rewards, dones or infos. `reset()` does not call it."""
+        with terminals_of(step) as terminals:
+            for row, last in terminals.items():
+                terminals[row] = take(self.transform_observations(stack([last]), env_ids[row : row + 1]), 0)
+        return step._replace(observations=self.transform_observations(step.observations, env_ids))
 
     @property
-    def reset_infos(self) -> list[dict[str, Any]]:
+    def reset_infos(self) -> list[Info]:
         """The info of each environment's latest reset."""
         return [] if self.venv is None else self.unwrapped.reset_infos
 
     @reset_infos.setter
-    def reset_infos(self, _: Any) -> None:
+    def reset_infos(self, _: list[Info]) -> None:
         """SB3's constructor gives each layer a list of its own, which nothing ever fills."""
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """Finish the step, and transform its results."""
-        return self._transform(*self.venv.step_wait(), ...)
+    def reset(self) -> Observations:
+        """Reset every environment, and return the first observations."""
+        return self.transform_observations(self.venv.reset(), all_envs(self.num_envs))
 
-    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
-        """Start a step in some environments; see the backend's `send`."""
-        send(self.venv, actions, env_ids)
+    def step_async(self, actions: Actions) -> None:
+        """Start a step in every environment."""
+        self.venv.step_async(self.transform_actions(actions, all_envs(self.num_envs)))
+
+    def step_wait(self) -> tuple[Observations, np.ndarray, np.ndarray, list[Info]]:
+        """Finish the step, and return its observations, rewards, dones and infos."""
+        return self.transform_step(StepBatch(*self.venv.step_wait()), all_envs(self.num_envs))[:]
+
+    def send(self, actions: Actions, env_ids: Iterable[int] | None = None) -> None:
+        """Start a step in some environments; see the backend's `send`.
+
+        :raises TypeError: if a subclass overrides a method that only whole steps go through.
+        """
+        for whole, partial in (("step", "recv"), ("step_wait", "recv"), ("step_async", "send")):
+            if overrides(self, Layer, whole) and not overrides(self, Layer, partial):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {whole}(), which takes every environment at once, so it cannot "
+                    "step some alone. Override transform_step() or transform_actions() instead."
+                )
+        chosen = all_envs(self.num_envs)
+        chosen = chosen if env_ids is None else chosen[list(env_ids) if isinstance(env_ids, Iterable) else [env_ids]]
+        send(self.venv, self.transform_actions(actions, chosen), chosen)
 
     def recv(self, min_ready: int = 1, *, timeout: float | None = None) -> RecvReturn:
         """Return the steps that are ready, transformed; see the backend's `recv`."""
-        observations, rewards, dones, infos, env_ids = recv(self.venv, min_ready, timeout)
-        observations, rewards, dones, infos = self._transform(observations, rewards, dones, infos, env_ids)
-        return observations, rewards, dones, infos, env_ids
-
-    def _transform(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any, rows: Any) -> Any:
-        """Return a step's four results as this layer changes them. `rows` is an index array, or `...` for all."""
-        raise NotImplementedError
+        *step, env_ids = recv(self.venv, min_ready, timeout)
+        return *self.transform_step(StepBatch._make(step), env_ids), env_ids
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -58,44 +122,50 @@ class Layer(VecEnvWrapper):
         self.close()
 
 
-def send(venv: VecEnv, actions: Any, env_ids: Iterable[int] | None) -> None:
-    """`venv.send`, for any chain that `recv` can pass through."""
-    while type(venv) in (VecTransposeImage, VecMonitor):
-        venv = venv.venv  # type: ignore[attr-defined]
-    _first_ready(venv).send(actions, env_ids)
-
-
-def recv(venv: VecEnv, min_ready: int, timeout: float | None) -> RecvReturn:
-    """`venv.recv`, also for the two layers that SB3 and its users add unasked."""
-    if type(venv) is VecTransposeImage:
-        observations, rewards, dones, infos, env_ids = recv(venv.venv, min_ready, timeout)
-        for info in infos:
-            if "terminal_observation" in info:
-                info["terminal_observation"] = venv.transpose_observations(info["terminal_observation"])
-        return venv.transpose_observations(observations), rewards, dones, infos, env_ids
-    if type(venv) is VecMonitor:
-        result = recv(venv.venv, min_ready, timeout)
-        _monitor(venv, *result[1:])
-        return result
-    return _first_ready(venv).recv(min_ready, timeout=timeout)
-
-
-def _first_ready(venv: VecEnv) -> Any:
-    # Look at the class: an instance would find the method further in, and so skip its own transform.
-    if isinstance(venv, Backend | Layer) or hasattr(type(venv), "recv"):
-        return venv
-    raise TypeError(
-        f"{type(venv).__module__}.{type(venv).__name__} cannot step some environments alone. "
-        "Use vecenv's backends and layers, or give that class send() and recv()."
+def overrides(layer: VecEnv, base: type, *names: str) -> bool:
+    """Whether `layer` has, under any of `names`, something other than `base` has."""
+    return any(
+        name in vars(layer) or getattr(type(layer), name, None) is not getattr(base, name, None) for name in names
     )
 
 
-def _monitor(monitor: VecMonitor, rewards: np.ndarray, dones: np.ndarray, infos: Any, env_ids: np.ndarray) -> None:
+def send(venv: Any, actions: Actions, env_ids: EnvIds) -> None:
+    """`venv.send`, for any chain that `recv` can pass through."""
+    while type(venv) in _PASSABLE:
+        venv = venv.venv
+    _first_ready(venv).send(actions, env_ids)
+
+
+def recv(venv: Any, min_ready: int, timeout: float | None) -> RecvReturn:
+    """`venv.recv`, also for the layers that SB3 and its users add unasked."""
+    if type(venv) not in _PASSABLE:
+        return _first_ready(venv).recv(min_ready, timeout=timeout)
+    *results, env_ids = recv(venv.venv, min_ready, timeout)
+    step = StepBatch._make(results)
+    if isinstance(venv, sb3.VecMonitor):
+        _monitor(venv, step, env_ids)
+    elif transform := TransposeImage.of(venv) or ExtractKey.of(venv):
+        with terminals_of(step) as terminals:
+            step = step._replace(observations=transform.step(step.observations, [], [], terminals))
+    return *step, env_ids
+
+
+def _first_ready(venv: Any) -> Backend | Layer:
+    # Look at the class: an instance would find the method further in, and so skip its own transform.
+    if hasattr(type(venv), "recv"):
+        return venv
+    raise TypeError(
+        f"{type(venv).__module__}.{type(venv).__name__} cannot step some environments alone. "
+        "Use vecenv's backends and layers, or make that class a vecenv.wrappers.Layer."
+    )
+
+
+def _monitor(monitor: sb3.VecMonitor, step: StepBatch, env_ids: EnvIds) -> None:
     returns, lengths = monitor.episode_returns, monitor.episode_lengths
-    returns[env_ids] += rewards
+    returns[env_ids] += step.rewards
     lengths[env_ids] += 1
-    for position in dones.nonzero()[0]:
-        index, info = env_ids[position], infos[position]
+    for position in step.dones.nonzero()[0]:
+        index, info = env_ids[position], step.infos[position]
         info["episode"] = {"r": returns[index], "l": lengths[index], "t": round(time.time() - monitor.t_start, 6)}
         info["episode"].update({key: info[key] for key in monitor.info_keywords if key in info})
         returns[index] = lengths[index] = 0

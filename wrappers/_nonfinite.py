@@ -1,14 +1,15 @@
 """What `VecNormalize` does with values that would ruin its statistics."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from vecenv._errors import warn
 
 
-def mend(suspects: list[tuple[str, np.ndarray, Any]], env_ids: np.ndarray, skip: bool) -> np.ndarray:
+def replace_nonfinite(
+    suspects: list[tuple[str, np.ndarray, np.ndarray | float]], env_ids: np.ndarray, skip: bool
+) -> np.ndarray:
     """Raise at the first bad value or, with `skip`, replace them all in place. Return which rows had none.
 
     :param suspects: for each batch, what to call it, the batch, and the stand-in for a bad value.

@@ -8,119 +8,108 @@ Padding must come out as zero under any statistics, so the buffer has to tell it
 stored as -0.0, and real frames have their -0.0 turned into 0.0.
 """
 
-import sys
-from types import FrameType
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from vecenv._batches import copy_of, map_arrays, put
+from vecenv._batches import by_key, copy_of, map_arrays, put
+from vecenv._types import EnvSelection, Key, Observations
 from vecenv.wrappers._layer import chain
-from vecenv.wrappers._normalizing import standardize
-from vecenv.wrappers._stacking import FrameHistory
-from vecenv.wrappers._vec_frame_stack import rounding_dtype, stackers_of
+from vecenv.wrappers._transforms.base import Terminals, Transform, initial_states
+from vecenv.wrappers._transforms.rearrange import TransposeImage
+from vecenv.wrappers._transforms.stack import FrameStack
+from vecenv.wrappers._vec_frame_stack import rounding_dtype
+
+Formula = Callable[[np.ndarray, RunningMeanStd], np.ndarray]
 
 
-def calling_algorithm(normalizer: sb3.VecNormalize) -> OffPolicyAlgorithm | None:
-    """Return the off-policy algorithm that is calling a method of `normalizer`, if it is one.
-
-    SB3 offers no other way to learn that, and every other caller must keep getting what SB3 gives it.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (caller := frame.f_locals.get("self")) is normalizer:
-        frame = frame.f_back
-    return caller if isinstance(caller, OffPolicyAlgorithm) else None
-
-
-def outer_layers(normalizer: sb3.VecNormalize, venv: sb3.VecEnv | None) -> list[Any]:
-    """Return the layers of `venv` that change the shape of what `normalizer` returns, innermost first."""
+def view_from(normalizer: sb3.VecNormalize, venv: sb3.VecEnv | None) -> "ReplayView | None":
+    """Return the view through the layers of `venv` that change the shape of what `normalizer` returns, if any do."""
     members = chain(venv)
     outside = members[members.index(normalizer) + 1 :] if normalizer in members else []
-    return [layer for layer in outside if isinstance(layer, sb3.VecFrameStack | sb3.VecTransposeImage)]
+    if any(isinstance(layer, sb3.VecFrameStack) and rounding_dtype(normalizer, layer) for layer in outside):
+        raise ValueError(
+            "An off-policy algorithm cannot train on a stack of normalized observations whose space has an "
+            "integer dtype. Use VecNormalize(VecFrameStack(venv, n)), or give the space a float dtype."
+        )
+    transforms = [each for layer in outside if (each := FrameStack.of(layer) or TransposeImage.of(layer))]
+    return ReplayView(normalizer, venv, transforms) if transforms else None
 
 
-def _without_negative_zero(array: Any) -> np.ndarray:
-    return array + 0.0 if np.asarray(array).dtype.kind == "f" else np.array(array)
+def _without_negative_zero(observations: Observations) -> Observations:
+    parts = {key: np.array(part) for key, part in by_key(observations).items()}
+    return map_arrays(lambda array: array + 0.0 if array.dtype.kind == "f" else array, parts.get(None, parts))
 
 
 class ReplayView:
-    """The raw observations of `normalizer`, passed through `layers`."""
+    """The raw observations of `normalizer`, passed through `transforms`."""
 
-    def __init__(self, normalizer: sb3.VecNormalize, layers: list[Any]) -> None:
-        self.layers = layers
-        self._stages = [
-            FrameHistory(stackers_of(layer), normalizer.num_envs, -0.0)
-            if isinstance(layer, sb3.VecFrameStack)
-            else layer
-            for layer in layers
-        ]
-        self._stacks = [stage.stackers for stage in self._stages if isinstance(stage, FrameHistory)]
-        if any(rounding_dtype(normalizer, stackers) for stackers in self._stacks):
-            raise ValueError(
-                "An off-policy algorithm cannot train on a stack of normalized observations whose space has an "
-                "integer dtype. Use VecNormalize(VecFrameStack(venv, n)), or give the space a float dtype."
-            )
-        self.reset(normalizer.old_obs)
-
-    def reset(self, observations: Any) -> None:
-        """Follow a reset."""
-        observations = map_arrays(_without_negative_zero, observations)
-        for stage in self._stages:
-            if isinstance(stage, FrameHistory):
-                observations = stage.reset(observations)
-            else:
-                observations = stage.transpose_observations(observations)
+    def __init__(self, normalizer: sb3.VecNormalize, venv: sb3.VecEnv | None, transforms: Sequence[Transform]) -> None:
+        self.venv, self._transforms = venv, transforms
+        self._raw, self._normalized = (
+            initial_states(transforms, normalizer.observation_space, normalizer.num_envs) for _ in range(2)
+        )
         #: Every environment's latest observation.
-        self.latest = copy_of(observations)
-        #: The last observations of the episodes that the latest step ended, in order.
-        self.terminals: list[Any] = []
+        self.latest: Observations = None
+        self._terminals: list[tuple[Observations, Observations]] = []
+        raw = normalizer.old_obs
+        self.follow((raw, {}), (normalizer.normalize_obs(raw), {}), range(normalizer.num_envs), ...)
 
-    def update(self, observations: Any, dones: np.ndarray, infos: Any, rows: Any) -> None:
-        """Follow a step."""
-        observations = map_arrays(_without_negative_zero, observations)
-        starts = dones.nonzero()[0].tolist()
-        terminals = {
-            position: map_arrays(_without_negative_zero, _as_arrays(infos[position]["terminal_observation"]))
-            for position in starts
-            if "terminal_observation" in infos[position]
-        }
-        for stage in self._stages:
-            if isinstance(stage, FrameHistory):
-                observations = stage.update(observations, starts, terminals, rows)
-            else:
-                observations = stage.transpose_observations(observations)
-                terminals = {position: stage.transpose_observations(last) for position, last in terminals.items()}
-        put(self.latest, rows, observations)
-        self.terminals = list(terminals.values())
+    def follow(
+        self,
+        raw: tuple[Observations, Terminals],
+        normalized: tuple[Observations, Terminals],
+        starts: Sequence[int],
+        rows: EnvSelection,
+    ) -> None:
+        """Take in a step or reset, as the normalizer got it and as it hands it on."""
+        outputs = []
+        for (batch, terminals), states, padding in ((normalized, self._normalized, 0.0), (raw, self._raw, -0.0)):
+            batch = _without_negative_zero(batch)
+            outputs.append(terminals := {row: _without_negative_zero(last) for row, last in terminals.items()})
+            for transform, state in zip(self._transforms, states):
+                batch = transform.step(batch, state, starts, terminals, rows, padding)
+        self._terminals = list(zip(outputs[0].values(), outputs[1].values()))
+        if rows is ...:
+            self.latest = batch
+        else:
+            put(self.latest, rows, batch)
 
-    def is_stacked(self, array: Any, statistics: Any, key: Any) -> bool:
+    def raw_terminal(self, observation: Observations) -> Observations | None:
+        """If `observation` is a terminal stack of the latest step, return what it was made from.
+
+        Its older frames were normalized by older statistics, so no arithmetic can give that.
+        """
+        given = by_key(observation)
+        for normalized, raw in self._terminals:
+            parts = by_key(normalized)
+            # SB3 first stores it in an array of the raw dtype.
+            if parts.keys() == given.keys() and all(
+                np.array_equal(parts[key].astype(np.asarray(part).dtype), part) for key, part in given.items()
+            ):
+                return copy_of(raw)
+        return None
+
+    def is_stacked(self, array: np.ndarray, statistics: RunningMeanStd, key: Key) -> bool:
         """Whether `array` has the outer shape, and not the normalizer's own."""
-        shape = self._stacks[-1][key].stacked_shape if self._stacks else statistics.mean.shape
+        shape = by_key(self.latest)[key].shape[1:]
         return shape != statistics.mean.shape and np.shape(array)[-len(shape) :] == shape
 
-    def normalize(self, array: np.ndarray, statistics: Any, key: Any, epsilon: float, clip: float) -> np.ndarray:
+    def normalize(self, formula: Formula, array: np.ndarray, statistics: RunningMeanStd, key: Key) -> np.ndarray:
         """Return what the policy would be given for these raw stacks."""
-        normalized = standardize(array, *self._tiled(statistics, key), epsilon, clip)
+        normalized = formula(array, self._spread(statistics, key))
         normalized[(array == 0) & np.signbit(array)] = 0
         return normalized
 
-    def unnormalize(self, array: np.ndarray, statistics: Any, key: Any, epsilon: float) -> np.ndarray:
+    def unnormalize(self, formula: Formula, array: np.ndarray, statistics: RunningMeanStd, key: Key) -> np.ndarray:
         """The inverse of `normalize`, clipping aside. Exact zeros are taken for padding."""
-        mean, var = self._tiled(statistics, key)
-        return np.where(array == 0, -0.0, array * np.sqrt(var + epsilon) + mean)
+        return np.where(array == 0, -0.0, formula(array, self._spread(statistics, key)))
 
-    def _tiled(self, statistics: Any, key: Any) -> tuple[np.ndarray, np.ndarray]:
-        mean, var = statistics.mean, statistics.var
-        for stackers in self._stacks:
-            mean, var = stackers[key].tile(mean), stackers[key].tile(var)
-        return mean, var
-
-
-def _as_arrays(observation: Any) -> Any:
-    return (
-        {key: np.asarray(part) for key, part in observation.items()}
-        if isinstance(observation, dict)
-        else np.asarray(observation)
-    )
+    def _spread(self, statistics: RunningMeanStd, key: Key) -> RunningMeanStd:
+        spread = copy.copy(statistics)
+        for transform in self._transforms:
+            spread.mean, spread.var = transform.spread(spread.mean, key), transform.spread(spread.var, key)
+        return spread

@@ -2,36 +2,24 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any
+from typing import cast
 
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._errors import warn
-from vecenv.wrappers._layer import Layer
-from vecenv.wrappers._stacking import FrameHistory, Stacker
+from vecenv._types import EnvIds, Observations, StepBatch
+from vecenv.wrappers._layer import Layer, all_envs, terminals_of
+from vecenv.wrappers._transforms.stack import FrameStack, sb3_parts
 
 
-def _parts(layer: sb3.VecFrameStack) -> dict[Any, sb3.StackedObservations]:
-    return getattr(layer.stacked_obs, "sub_stacked_observations", {None: layer.stacked_obs})
-
-
-def stackers_of(layer: sb3.VecFrameStack) -> dict[Any, Stacker]:
-    """Return the stackers that do what `layer` does, be it SB3's or vecenv's."""
-    n_offset = vars(layer).get("n_offset", 1)
-    return {
-        key: Stacker(space.shape or (), space.dtype, part.n_stack, part.channels_first, n_offset)
-        for key, part in _parts(layer).items()
-        for space in [part.observation_space]
-    }
-
-
-def rounding_dtype(normalizer: sb3.VecNormalize | None, stackers: dict[Any, Stacker]) -> str | None:
-    """Return the integer dtype, if any, in which `stackers` would keep what `normalizer` has normalized."""
+def rounding_dtype(normalizer: sb3.VecNormalize | None, layer: sb3.VecFrameStack) -> str | None:
+    """Return the integer dtype, if any, in which `layer` would keep what `normalizer` has normalized."""
     if normalizer is None or not normalizer.norm_obs:
         return None
-    keys = normalizer.norm_obs_keys or stackers
-    return next((str(s.dtype) for key, s in stackers.items() if key in keys and s.dtype.kind != "f"), None)
+    dtypes = {key: part.stacked_obs.dtype for key, part in sb3_parts(layer).items()}
+    keys = normalizer.norm_obs_keys or dtypes
+    return next((str(dtype) for key, dtype in dtypes.items() if key in keys and dtype.kind != "f"), None)
 
 
 class VecFrameStack(Layer, sb3.VecFrameStack):
@@ -56,31 +44,28 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
                 raise ValueError(f"{name} must be a positive integer, not {value!r}.")
         sb3.VecFrameStack.__init__(self, venv, int(n_stack), channels_order)
         self.n_offset = int(n_offset)
-        self._frames = FrameHistory(stackers_of(self), self.num_envs)
-        if n_offset == 1:
-            for key, part in _parts(self).items():
-                part.stacked_obs = self._frames.histories[key]  # where scripts look for the current stack
-        if dtype := rounding_dtype(sb3.unwrap_vec_normalize(venv), self._frames.stackers):
+        self._stack = cast(FrameStack, FrameStack.of(self))
+        self._history = self._stack.initial_state(venv.observation_space, self.num_envs)
+        for part, ring in zip(sb3_parts(self).values(), self._history if n_offset == 1 else ()):
+            part.stacked_obs = ring[0]  # where scripts look for the current stack
+        if dtype := rounding_dtype(sb3.unwrap_vec_normalize(venv), self):
             warn(
                 f"VecFrameStack rounds the normalized observations to {dtype}, the dtype of their space, as SB3 "
                 "does. Put VecNormalize outside the stack, or give the space a float dtype."
             )
 
-    def reset(self) -> Any:
-        """Reset every environment, and its history."""
-        return self._frames.reset(self.venv.reset())
+    def reset(self) -> Observations:
+        """Reset every environment, and return stacks that hold only the first frames."""
+        return self._stack.step(self.venv.reset(), self._history, range(self.num_envs), {})
 
-    def _transform(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any, rows: Any) -> Any:
-        starts = np.asarray(dones).nonzero()[0].tolist()
-        terminals = {}
-        for position in starts:
-            if "terminal_observation" in infos[position]:
-                terminals[position] = infos[position]["terminal_observation"]
-            else:
+    def transform_step(self, step: StepBatch, env_ids: EnvIds) -> StepBatch:
+        """Add the step's frames, and return the step with stacks in their place."""
+        rows = ... if env_ids is all_envs(self.num_envs) else env_ids
+        if not (starts := np.asarray(step.dones).nonzero()[0].tolist()):
+            return StepBatch(self._stack.step(step.observations, self._history, starts, {}, rows), *step[1:])
+        with terminals_of(step) as terminals:
+            if len(terminals) < len(starts):
                 warn(
                     "VecFrameStack got an episode's end without info['terminal_observation'], so it cannot stack that."
                 )
-        stacks = self._frames.update(observations, starts, terminals, rows)
-        for position, terminal in terminals.items():
-            infos[position]["terminal_observation"] = terminal
-        return stacks, rewards, dones, infos
+            return StepBatch(self._stack.step(step.observations, self._history, starts, terminals, rows), *step[1:])

@@ -1,24 +1,29 @@
 """The normalization layer."""
 
 import copy
+import inspect
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from vecenv._batches import copy_of, put
+from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
 from vecenv._errors import warn
-from vecenv.wrappers import _normalizing, _statistics_files
-from vecenv.wrappers._layer import Layer, chain
-from vecenv.wrappers._nonfinite import mend
-from vecenv.wrappers._replay_view import ReplayView, calling_algorithm, outer_layers
+from vecenv._types import Actions, EnvIds, EnvSelection, Key, Observations, PathLike, StepBatch
+from vecenv.wrappers._layer import Layer, all_envs, chain
+from vecenv.wrappers._nonfinite import replace_nonfinite
+from vecenv.wrappers._replay_view import ReplayView, view_from
+from vecenv.wrappers._statistics import files
+from vecenv.wrappers._transforms import moments
+
+RewardFn = Callable[[Observations, Actions, Observations, np.ndarray], np.ndarray]
 
 
 class VecNormalize(Layer, sb3.VecNormalize):
@@ -45,7 +50,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
         epsilon: float = 1e-8,
         norm_obs_keys: list[str] | None = None,
         *,
-        on_nonfinite: str = "raise",
+        on_nonfinite: Literal["raise", "skip"] = "raise",
     ) -> None:
         if on_nonfinite not in ("raise", "skip"):
             raise ValueError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
@@ -64,111 +69,119 @@ class VecNormalize(Layer, sb3.VecNormalize):
         self.on_nonfinite = on_nonfinite
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in _statistics_files.NOT_SAVED}
+        state = {name: value for name, value in vars(self).items() if name not in files.NOT_SAVED}
         return {**state, "reset_infos": [{} for _ in range(self.num_envs)]}
 
-    def reset(self) -> Any:
-        """Reset every environment, and the returns."""
-        observations: Any = self.venv.reset()
+    def reset(self) -> Observations:
+        """Reset every environment and the returns, and return the first observations, normalized."""
+        observations: Observations = self.venv.reset()
         if self.training:
-            observations, _ = self._learn(observations, None, ...)
+            observations, _ = self._update_statistics(observations, None, ...)
         self.old_obs = observations
         self.returns = np.zeros(self.num_envs)
+        normalized = self.normalize_obs(observations)
         if self._view:
-            self._view.reset(observations)
-        return self.normalize_obs(observations)
+            self._view.follow((observations, {}), (normalized, {}), range(self.num_envs), ...)
+        return normalized
 
-    def _transform(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any, rows: Any) -> Any:
+    def transform_step(self, step: StepBatch, env_ids: EnvIds) -> StepBatch:
+        """Update the statistics if training, and return the step normalized."""
+        observations, rewards, dones, infos = step
+        rows = ... if env_ids is all_envs(self.num_envs) else env_ids
         if self.training and len(dones):
-            observations, rewards = self._learn(observations, rewards, rows)
+            observations, rewards = self._update_statistics(observations, rewards, rows)
         if rows is ...:
             self.old_obs, self.old_reward = observations, rewards
         else:
-            self._keep_rows(observations, rewards, rows)
+            self._keep_rows(observations, rewards, env_ids)
+        normalized, rewards = self.normalize_obs(observations), self.normalize_reward(rewards)
+        starts, raw_terminals, terminals = np.asarray(dones).nonzero()[0].tolist(), {}, {}
+        for row in starts:
+            self.returns[env_ids[row]] = 0
+            if "terminal_observation" in infos[row]:
+                raw_terminals[row] = last = infos[row]["terminal_observation"]
+                terminals[row] = infos[row]["terminal_observation"] = self.normalize_obs(last)
         if self._view:
-            self._view.update(observations, dones, infos, rows)
-        for position in np.asarray(dones).nonzero()[0].tolist():
-            self.returns[position if rows is ... else rows[position]] = 0
-            info = infos[position]
-            if "terminal_observation" in info:
-                info["terminal_observation"] = self.normalize_obs(info["terminal_observation"])
-        return self.normalize_obs(observations), self.normalize_reward(rewards), dones, infos
+            self._view.follow((observations, raw_terminals), (normalized, terminals), starts, rows)
+        return StepBatch(normalized, rewards, dones, infos)
 
-    def _keep_rows(self, observations: Any, rewards: np.ndarray, rows: np.ndarray) -> None:
+    def _keep_rows(self, observations: Observations, rewards: np.ndarray, env_ids: EnvIds) -> None:
         if "old_obs" not in vars(self):
             raise RuntimeError("Call reset() before send() and recv().")
         self.old_obs = copy_of(self.old_obs)
-        put(self.old_obs, rows, observations)
+        put(self.old_obs, env_ids, observations)
         known = len(self.old_reward) == self.num_envs
         self.old_reward = self.old_reward.copy() if known else np.zeros(self.num_envs, rewards.dtype)
-        self.old_reward[rows] = rewards
+        self.old_reward[env_ids] = rewards
 
-    def _learn(self, observations: Any, rewards: Any, rows: Any) -> tuple[Any, Any]:
-        """Update the statistics, all of them or none. Return the step with any non-finite values replaced."""
+    def _update_statistics(
+        self, observations: Observations, rewards: Any, rows: EnvSelection
+    ) -> tuple[Observations, Any]:
+        """Update all of them or none. Return the step with any non-finite values replaced. A reset has no rewards."""
         updates = []
-        for key, statistics in self._statistics().items():
+        for key, statistics in files.observation_statistics(vars(self)).items():
             batch = observations if key is None else observations[key]
-            moments = _normalizing.updated(statistics, batch)
-            if moments is None:
-                return self._learn_around_nonfinite(observations, rewards, rows)
-            updates.append((statistics, batch, moments))
+            if (updated := moments.updated(statistics, batch)) is None:
+                return self._update_around_nonfinite(observations, rewards, rows)
+            updates.append((statistics, batch, updated))
         if rewards is not None and not math.isfinite(sum(rewards.ravel().tolist())):
-            return self._learn_around_nonfinite(observations, rewards, rows)
+            return self._update_around_nonfinite(observations, rewards, rows)
         for update in updates:
             _commit(*update)
-        if rewards is None:
-            pass
-        elif rows is ...:
-            self._update_reward(rewards)
-        else:
-            self.returns[rows] = self.returns[rows] * self.gamma + rewards
-            self.ret_rms.update(self.returns[rows])
+        if rewards is not None:
+            self._update_reward(rewards) if rows is ... else self._update_some_returns(rewards, rows, self.ret_rms)
         return observations, rewards
 
-    def _learn_around_nonfinite(self, observations: Any, rewards: Any, rows: Any) -> tuple[Any, Any]:
+    def _update_around_nonfinite(
+        self, observations: Observations, rewards: Any, rows: EnvSelection
+    ) -> tuple[Observations, Any]:
         observations, rewards = copy_of(observations), None if rewards is None else rewards.copy()
-        suspects = [
-            ("an observation", observations, part.mean)
-            if key is None
-            else (f"observation[{key!r}]", observations[key], part.mean)
-            for key, part in self._statistics().items()
+        parts, statistics, env_ids = (
+            by_key(observations),
+            files.observation_statistics(vars(self)),
+            all_envs(self.num_envs)[rows],
+        )
+        suspects: list[Any] = [
+            ("an observation" if key is None else f"observation[{key!r}]", parts[key], part.mean)
+            for key, part in statistics.items()
         ]
-        if rewards is not None:
-            suspects.append(("a reward", rewards, 0.0))
-        good = mend(suspects, np.arange(self.num_envs)[rows], skip=self.on_nonfinite == "skip")
-        if good.any():
-            for key, statistics in self._statistics().items():
-                statistics.update((observations if key is None else observations[key])[good])
-        if rewards is not None:
-            self.returns[rows] = self.returns[rows] * self.gamma + rewards
-            if good.any():
-                self.ret_rms.update(self.returns[rows][good])
+        suspects += [("a reward", rewards, 0.0)] * (rewards is not None)
+        good = replace_nonfinite(suspects, env_ids, skip=self.on_nonfinite == "skip")
+        for key, part in statistics.items() if good.any() else ():
+            part.update(parts[key][good])
+        for chosen, into in ((good, self.ret_rms), (~good, copy.deepcopy(self.ret_rms))):
+            if rewards is not None and chosen.any():
+                self._update_some_returns(rewards[chosen], env_ids[chosen], into)
         return observations, rewards
 
-    def _statistics(self) -> dict[Any, Any]:
-        """The observation statistics in use, by key; the key is None for a plain array."""
-        if not self.norm_obs:
-            return {}
-        return self.obs_rms if isinstance(self.obs_rms, dict) else {None: self.obs_rms}
+    def _update_some_returns(self, rewards: np.ndarray, env_ids: EnvIds, statistics: RunningMeanStd) -> None:
+        """Run `_update_reward`, which a subclass may override, as if there were only those environments."""
+        whole = self.returns, self.ret_rms
+        self.returns, self.ret_rms = self.returns[env_ids], statistics
+        try:
+            self._update_reward(rewards)
+            whole[0][env_ids] = self.returns
+        finally:
+            self.returns, self.ret_rms = whole[0], self.ret_rms if statistics is whole[1] else whole[1]
 
     def _update_reward(self, reward: np.ndarray) -> None:
         self.returns = self.returns * self.gamma + reward
-        _commit(self.ret_rms, self.returns, _normalizing.updated(self.ret_rms, self.returns))
+        _commit(self.ret_rms, self.returns, moments.updated(self.ret_rms, self.returns))
 
-    def normalize_obs(self, obs: Any) -> Any:
+    def normalize_obs(self, obs: Observations) -> Observations:
         """Return `obs`, of any batch shape, normalized by the current statistics. Neither is changed."""
         if self.norm_obs and type(obs) is np.ndarray:
             return self._normalize_part(obs, self.obs_rms, None)
         return self._each_part(obs, self._normalize_part)
 
-    def unnormalize_obs(self, obs: Any) -> Any:
-        """The inverse of `normalize_obs`, clipping aside."""
-        if self._view and self._view.terminals and calling_algorithm(self):
-            # A stack's older frames were normalized by older statistics, so only the raw record is right.
-            return self._view.terminals.pop(0)
-        return self._each_part(obs, self._unnormalize_part)
+    def unnormalize_obs(self, obs: Observations) -> Observations:
+        """Return what `normalize_obs` made `obs` from, clipping aside. Nothing is changed."""
+        raw = self._view.raw_terminal(obs) if self._view else None
+        return self._each_part(obs, self._unnormalize_part) if raw is None else raw
 
-    def _each_part(self, obs: Any, function: Callable[[Any, Any, Any], np.ndarray]) -> Any:
+    def _each_part(
+        self, obs: Observations, function: Callable[[np.ndarray, RunningMeanStd, Key], np.ndarray]
+    ) -> Observations:
         if not self.norm_obs:
             return snapshot(obs)
         if not isinstance(self.obs_rms, dict):
@@ -178,49 +191,52 @@ class VecNormalize(Layer, sb3.VecNormalize):
             result[key] = function(value, self.obs_rms[key], key) if key in keys else snapshot(value)
         return result
 
-    def _normalize_part(self, array: Any, statistics: Any, key: Any) -> np.ndarray:
+    def _normalize_part(self, array: np.ndarray, statistics: Any, key: Key) -> np.ndarray:
         if self._view and self._view.is_stacked(array, statistics, key):
-            return self._view.normalize(array, statistics, key, self.epsilon, self.clip_obs)
-        if type(self)._normalize_obs is not sb3.VecNormalize._normalize_obs:  # a subclass has its own formula
-            return self._normalize_obs(array, statistics).astype(np.float32)
-        return _normalizing.standardize(array, statistics.mean, statistics.var, self.epsilon, self.clip_obs)
+            return self._view.normalize(self._standardize, array, statistics, key)
+        return self._standardize(array, statistics)
 
-    def _unnormalize_part(self, array: Any, statistics: Any, key: Any) -> np.ndarray:
+    def _standardize(self, array: np.ndarray, statistics: RunningMeanStd) -> np.ndarray:
+        if type(self)._normalize_obs is not sb3.VecNormalize._normalize_obs:  # noqa: SLF001 (a subclass's formula)
+            return self._normalize_obs(array, statistics).astype(np.float32)
+        return moments.standardize(array, statistics.mean, statistics.var, self.epsilon, self.clip_obs)
+
+    def _unnormalize_part(self, array: np.ndarray, statistics: RunningMeanStd, key: Key) -> np.ndarray:
         if self._view and self._view.is_stacked(array, statistics, key):
-            return self._view.unnormalize(array, statistics, key, self.epsilon)
+            return self._view.unnormalize(self._unnormalize_obs, array, statistics, key)
         return self._unnormalize_obs(array, statistics)
 
     def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
         """Return `reward` scaled by the current statistics. Neither is changed."""
         if self.norm_reward:
-            return _normalizing.rescale(reward, self.ret_rms.var, self.epsilon, self.clip_reward)
+            return moments.rescale(reward, self.ret_rms.var, self.epsilon, self.clip_reward)
         return reward.astype(np.float32)
 
-    def get_original_obs(self) -> Any:
+    def get_original_obs(self) -> Observations:
         """Return the latest raw observations. An off-policy algorithm gets them as its policy's shape has them."""
-        if algorithm := calling_algorithm(self):
-            self._follow(algorithm.env)
+        # The one place where the caller matters. SB3 has no other hook, and scripts expect single frames.
+        frame = inspect.currentframe()
+        while frame and (caller := frame.f_locals.get("self")) is self:
+            frame = frame.f_back
+        if isinstance(caller, OffPolicyAlgorithm):
+            if not (self._view and self._view.venv is caller.env):
+                self._view = view_from(self, caller.env)
             if self._view:
                 return copy_of(self._view.latest)
         return snapshot(self.old_obs)
 
-    def _follow(self, venv: sb3.VecEnv | None) -> None:
-        """Keep raw observations in the shape that `venv`, an outer layer, has."""
-        layers = outer_layers(self, venv)
-        if layers != (self._view.layers if self._view else []):
-            self._view = ReplayView(self, layers) if layers else None
-
-    def save(self, save_path: str | os.PathLike[str]) -> None:
+    def save(self, save_path: PathLike) -> None:
         """Write a file that SB3 opens too. If that fails, a file already there is left as it was."""
-        _statistics_files.write_pickle(Path(save_path), self._as_stock() if type(self) is VecNormalize else self)
-
-    def _as_stock(self) -> sb3.VecNormalize:
-        return _statistics_files.stock_normalizer(self.__getstate__())
+        plain = type(self) is VecNormalize
+        files.write_pickle(Path(save_path), files.stock_normalizer(self.__getstate__()) if plain else self)
 
     @staticmethod
-    def load(load_path: str | os.PathLike[str], venv: sb3.VecEnv) -> "VecNormalize":
-        """Wrap `venv` in the saved layer. No code in the file is run."""
-        kind, state = _statistics_files.read_normalizer(Path(load_path))
+    def load(load_path: PathLike, venv: sb3.VecEnv) -> "VecNormalize":
+        """Wrap `venv` in the saved layer. No code in the file is run.
+
+        :raises ValueError: if the file is damaged, or its statistics do not fit `venv`.
+        """
+        kind, state = files.read_normalizer(Path(load_path))
         if state.get("norm_obs") and is_normalized(venv):
             warn(
                 f"{load_path} is being loaded around an environment that is already normalized, so observations "
@@ -228,25 +244,25 @@ class VecNormalize(Layer, sb3.VecNormalize):
             )
         return attach(state, venv, load_path, VecNormalize if kind is sb3.VecNormalize else kind)
 
-    def save_running_average(self, path: str | os.PathLike[str]) -> None:
+    def save_running_average(self, path: PathLike) -> None:
         """Write `obs_rms.pkl` and `ret_rms.pkl` into the folder `path`, as Stable Baselines 2 did."""
         Path(path).mkdir(parents=True, exist_ok=True)
         for name in ("obs_rms", "ret_rms"):
             if name in vars(self):
-                _statistics_files.write_pickle(Path(path, f"{name}.pkl"), vars(self)[name])
+                files.write_pickle(Path(path, f"{name}.pkl"), vars(self)[name])
 
-    def load_running_average(self, path: str | os.PathLike[str]) -> None:
+    def load_running_average(self, path: PathLike) -> None:
         """Take the statistics from the folder `path`, leaving the settings as they are."""
-        loaded = {"ret_rms": _statistics_files.read_running_average(Path(path, "ret_rms.pkl"))}
+        loaded = {"ret_rms": files.read_running_average(Path(path, "ret_rms.pkl"))}
         if "obs_rms" in vars(self):
-            loaded["obs_rms"] = _statistics_files.read_running_average(Path(path, "obs_rms.pkl"))
-            _statistics_files.check_fit(loaded["obs_rms"], self.observation_space, Path(path, "obs_rms.pkl"))
+            loaded["obs_rms"] = files.read_running_average(Path(path, "obs_rms.pkl"))
+            files.check_fit(loaded["obs_rms"], self.observation_space, Path(path, "obs_rms.pkl"))
         vars(self).update(loaded)
 
 
-def _commit(statistics: RunningMeanStd, batch: np.ndarray, moments: tuple[Any, Any, Any] | None) -> None:
-    if moments and type(statistics) is RunningMeanStd:
-        statistics.mean, statistics.var, statistics.count = moments
+def _commit(statistics: RunningMeanStd, batch: np.ndarray, updated: moments.Moments | None) -> None:
+    if updated and type(statistics) is RunningMeanStd:
+        statistics.mean, statistics.var, statistics.count = updated
     else:  # statistics of another class keep their own books
         statistics.update(batch)
 
@@ -256,15 +272,15 @@ def is_normalized(venv: sb3.VecEnv) -> bool:
     return any(isinstance(layer, sb3.VecNormalize) and layer.norm_obs for layer in chain(venv))
 
 
-def attach(state: dict[str, Any], venv: sb3.VecEnv, source: Any, kind: type = VecNormalize) -> VecNormalize:
+def attach(state: dict[str, Any], venv: sb3.VecEnv, source: object, kind: type = VecNormalize) -> VecNormalize:
     """Wrap `venv` in a normalizer whose settings and statistics are `state`, read from `source`."""
     if state["norm_obs"]:
-        _statistics_files.check_fit(state["obs_rms"], venv.observation_space, source)
+        files.check_fit(state["obs_rms"], venv.observation_space, source)
     # A fresh layer supplies what belongs to this venv, and whatever an old file lacks.
     fresh = VecNormalize(
         venv, norm_obs=state["norm_obs"], clip_obs=state["clip_obs"], norm_obs_keys=state["norm_obs_keys"]
     )
-    own = (
+    own = {
         "num_envs",
         "observation_space",
         "obs_spaces",
@@ -273,22 +289,20 @@ def attach(state: dict[str, Any], venv: sb3.VecEnv, source: Any, kind: type = Ve
         "metadata",
         "_seeds",
         "_options",
-    )
+    }
     normalizer: Any = kind.__new__(kind)  # type: ignore[call-overload]
     normalizer.__setstate__({**fresh.__getstate__(), **state, **{k: v for k, v in vars(fresh).items() if k in own}})
     normalizer.set_venv(venv)
     return normalizer
 
 
-def normalize_reward_fn(
-    reward_fn: Callable[[Any, Any, Any, Any], np.ndarray], vec_normalize: sb3.VecNormalize, norm_reward: bool = True
-) -> Callable[[Any, Any, Any, Any], np.ndarray]:
+def normalize_reward_fn(reward_fn: RewardFn, vec_normalize: sb3.VecNormalize, norm_reward: bool = True) -> RewardFn:
     """Wrap a learned `reward_fn(obs, acts, next_obs, dones)` so that it takes raw observations.
 
     :param norm_reward: also pass its result through `vec_normalize.normalize_reward`.
     """
 
-    def on_raw_observations(obs: Any, acts: Any, next_obs: Any, dones: Any) -> np.ndarray:
+    def on_raw_observations(obs: Observations, acts: Actions, next_obs: Observations, dones: np.ndarray) -> np.ndarray:
         rewards = reward_fn(vec_normalize.normalize_obs(obs), acts, vec_normalize.normalize_obs(next_obs), dones)
         return vec_normalize.normalize_reward(np.asarray(rewards)) if norm_reward else rewards
 

@@ -8,8 +8,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv._batches import Observations
 from vecenv._dummy_vec_env import DummyVecEnv
+from vecenv._types import Observations
 from vecenv.rollout._training.self_check import CHECKING, trains_alike
 from vecenv.rollout._training.update import LeanUpdate, replaced
 from vecenv.serialize._lean.cache import LeanCache, contrib_class, space_kind

@@ -8,7 +8,7 @@ import torch
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from torch import Tensor
 
-from vecenv._batches import Observations
+from vecenv._types import Observations
 from vecenv.serialize._lean.cache import contrib_class
 from vecenv.serialize._lean.stock import NotStock, check_methods, report
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from vecenv._batches import Observations
+from vecenv._types import Observations
 from vecenv.rollout._training import buffers
 from vecenv.rollout._training.base import LeanAlgorithm, maskable_ppo_class
 from vecenv.rollout._training.bystanders import only_watches

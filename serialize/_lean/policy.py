@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
-from vecenv._batches import Observations
+from vecenv._types import Observations
 from vecenv.serialize._lean.networks import Compiler, TensorObs
 from vecenv.serialize._lean.stock import NotStock, check_module
 from vecenv.serialize._lean.threads import SmallInference, suits_one_thread

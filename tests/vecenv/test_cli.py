@@ -5,7 +5,7 @@ from stable_baselines3 import PPO
 
 import vecenv
 from tests.oracle import ROOT, run_script
-from tests.serialize.old_files import age_archive
+from tests.serialize.legacy.old_files import age_archive
 from vecenv._cli import main
 from vecenv.serialize import load_policy
 

@@ -20,14 +20,14 @@ from tests import envs
 from tests.conftest import on
 from tests.envs import Counter, Sampled, replacing
 from tests.oracle import assert_same, play, statistics_of
-from vecenv.wrappers import _normalizing
+from vecenv.wrappers._transforms import moments
 
 
 @pytest.fixture(params=["compiled", "numpy"])
 def arithmetic(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr(_normalizing, "kernel", None)
-    elif _normalizing.kernel is None:
+        monkeypatch.setattr(moments, "kernel", None)
+    elif moments.kernel is None:
         pytest.skip("the kernel needs NumPy 2, and a C compiler at install")
 
 
@@ -111,7 +111,7 @@ def test_statistics_of_any_batch_equal_sb3s(arithmetic, n_rows, shape, dtype, se
     batch = np.random.default_rng(seed).normal(2, 3, (n_rows, *shape)).astype(dtype)
     theirs = RunningMeanStd(shape=shape)
     theirs.update(batch + 1)
-    ours = _normalizing.updated(theirs, batch)
+    ours = moments.updated(theirs, batch)
     theirs.update(batch)
     assert_same(ours, (theirs.mean, theirs.var, theirs.count))
 

@@ -6,9 +6,9 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import vecenv
+from vecenv._version import __version__
 
 _ENV_HELP = "a Gymnasium id, or module:function for a function that returns an environment"
 
@@ -26,12 +26,12 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="vecenv", description="Tune vector environments, and work with saved agents.")
-    parser.add_argument("--version", action="version", version=f"vecenv {vecenv.__version__}")
+    parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(
         name: str, summary: str, first: str, first_help: str = "a saved agent: its folder, or the model file"
-    ) -> Any:
+    ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         command.add_argument(first.lower(), metavar=first, help=first_help)
         return command

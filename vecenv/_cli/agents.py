@@ -8,16 +8,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecenv import DummyVecEnv
 from vecenv._cli.environments import find_env
 from vecenv._cli.progress import with_progress
+from vecenv._dummy_vec_env import DummyVecEnv
 from vecenv._errors import warn
 from vecenv.serialize import export_onnx, load_policy
 from vecenv.serialize._archive import Archive
 from vecenv.serialize._checkpoint import write_checkpoint
-from vecenv.serialize._loading import read_agent
+from vecenv.serialize._lean.cache import maskable_policy_class
+from vecenv.serialize._reading import read_agent
 from vecenv.serialize._spaces import space_to_json
-from vecenv.wrappers._statistics_files import observation_statistics
 from vecenv.wrappers._video import VideoWriter
 
 
@@ -30,15 +30,12 @@ def inspect(path: str, json: bool) -> None:
     """Describe a saved agent, without running any code in it."""
     agent = read_agent(path)
     pipeline = agent.pipeline
-    layers = []
-    statistics: dict[str, Any] = {}
-    for record in pipeline.records:
-        settings = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon") if record.state else ()
-        layers.append({**record.entry, **{name: np.asarray(record.state[name]).tolist() for name in settings}})
-        if record.state:
-            for key, part in observation_statistics(record.state).items():
-                statistics["obs_rms" if key is None else f"obs_rms.{key}"] = part
-            statistics["ret_rms"] = record.state["ret_rms"]
+    statistics = {}
+    for normalizer in pipeline.normalizers:
+        statistics |= {
+            "obs_rms" if key is None else f"obs_rms.{key}": rms for key, rms in normalizer.statistics.items()
+        }
+        statistics["ret_rms"] = normalizer.state["ret_rms"]
     facts = {
         "algorithm": agent.algorithm,
         "layout": agent.layout,
@@ -49,7 +46,7 @@ def inspect(path: str, json: bool) -> None:
         report = {
             **facts,
             **{name: space_to_json(space) for name, space in spaces.items()},
-            "layers": layers,
+            "layers": [transform.entry() for transform in pipeline.transforms],
             "statistics": {
                 name: {part: np.asarray(getattr(rms, part)).tolist() for part in ("mean", "var", "count")}
                 for name, rms in statistics.items()
@@ -75,7 +72,7 @@ def evaluate(path: str, env: str, episodes: int, seed: int, stochastic: bool, gi
         video = VideoWriter(Path(gif), game.metadata.get("render_fps", 30)) if gif else None
         if video:
             stack.callback(video.close)
-        masked = "Maskable" in type(policy.policy).__name__ and game.has_wrapper_attr("action_masks")
+        masked = isinstance(policy.policy, maskable_policy_class()) and game.has_wrapper_attr("action_masks")
         for episode in with_progress(range(episodes), "Episodes"):
             observation, _ = game.reset(seed=seed + episode)
             state, done = None, False
@@ -98,7 +95,7 @@ def convert(src: str, dst: str, env: str | None) -> None:
     """Write a checkpoint. The source's files are never overwritten."""
     with ExitStack() as stack:
         agent = read_agent(src, stack.enter_context(DummyVecEnv([lambda: _make(env)])) if env else None)
-    sources = [agent.archive.path, *(record.source for record in agent.pipeline.records if record.state)]
+    sources = [agent.archive.path, *(str(each.source) for each in agent.pipeline.normalizers)]
     if any(Path(source).parent.resolve() == Path(dst).resolve() for source in sources):
         raise ValueError(f"{dst} holds the source's own files, which would be overwritten. Name another folder.")
     for note in agent.notes:

@@ -22,7 +22,7 @@ import cloudpickle
 import gymnasium as gym
 
 from vecenv._engine.pickling import dump_command
-from vecenv._engine.shard import EnvFn
+from vecenv._types import EnvFn
 
 # Only these are imported once and shared by forking. A user's own module is imported by each worker,
 # because it may create a random generator or a connection at import.

@@ -1,5 +1,6 @@
 """What kind of environment this is: whether it may share a process, and whether it has old Gym's API."""
 
+import traceback
 from typing import Any
 
 import gymnasium as gym
@@ -34,16 +35,25 @@ def as_gymnasium(env: Any) -> gym.Env:
     return _patch_env(env)
 
 
-def wrong_count(method: str, result: Any, expected: int) -> ContractError:
+def wrong_count(method: str, result: object, expected: int) -> ContractError:
     """The error for a `step` or `reset` that returned too few values."""
     got = f"{len(result)} values" if isinstance(result, tuple) else f"one {type(result).__name__}"
     return ContractError(f"returned {got} from {method}, where {expected} values are expected. {_PORTING}")
 
 
-def explain_old_api(error: Exception) -> Exception:
-    """A wrapper such as Monitor meets old Gym's four values before the shard does."""
-    if type(error) is ValueError and "(expected 5, got 4)" in str(error):
-        explained = ContractError(f"returned 4 values from step(), where 5 values are expected. {_PORTING}")
-        explained.__cause__ = error
-        return explained
+def explain_old_api(error: Exception, env: gym.Env) -> Exception:
+    """A wrapper such as Monitor meets old Gym's four values before the shard does, and fails to unpack them."""
+    if type(error) is ValueError:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        wrapper = env
+        while isinstance(wrapper, gym.Wrapper):
+            step = type(wrapper).step
+            if step.__module__.startswith(_KNOWN_WRAPPERS) and getattr(step, "__code__", None) is frame.f_code:
+                name = type(wrapper).__name__
+                explained = ContractError(
+                    f"returned 4 values from step(), or else something that {name} cannot take ({error}). {_PORTING}"
+                )
+                explained.__cause__ = error
+                return explained
+            wrapper = wrapper.env
     return error

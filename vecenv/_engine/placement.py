@@ -7,8 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from vecenv._engine.compatibility import is_packable
+from vecenv._engine.protocol import Build, Call
 from vecenv._engine.scheduler import Scheduler
 from vecenv._engine.worker import InlineWorker, Worker
+from vecenv._types import WorkerCount
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -36,7 +38,7 @@ def split(n_envs: int, n_shards: int) -> list[range]:
     return [range(start, stop) for start, stop in zip(edges, edges[1:])]  # noqa: RUF007
 
 
-def place(scheduler: Scheduler, n_workers: int | str, inline: InlineWorker | None) -> None:
+def place(scheduler: Scheduler, n_workers: WorkerCount, inline: InlineWorker | None) -> None:
     """Start the workers and build every environment, calling each `env_fn` once.
 
     Whether an environment may share a process shows only once it is built. So with "auto", one worker for
@@ -58,7 +60,7 @@ def place(scheduler: Scheduler, n_workers: int | str, inline: InlineWorker | Non
             assert transport
             workers.append(transport.launch(indices))
             scheduler.workers.append(workers[-1])
-        answers = scheduler.ask("build", {worker: (indices, known_only) for worker, indices in zip(workers, ranges)})
+        answers = scheduler.ask({worker: Build(indices, known_only) for worker, indices in zip(workers, ranges)})
         for worker, indices in zip(workers, ranges):
             worker.indices = indices[: answers[worker][0]]
         return [range(i, i + 1) for worker, indices in zip(workers, ranges) for i in indices[len(worker.indices) :]]
@@ -67,5 +69,5 @@ def place(scheduler: Scheduler, n_workers: int | str, inline: InlineWorker | Non
     scheduler.workers.sort(key=lambda worker: worker.indices.start)
     scheduler.owners = [worker for worker in scheduler.workers for _ in worker.indices]
     # Only known environments are pinned: a simulator's own processes would inherit it.
-    if transport and all(scheduler.call(scheduler.everyone, ("its inspection", is_packable, ()))):
+    if transport and all(scheduler.call(scheduler.everyone, Call("its inspection", is_packable))):
         transport.pin(len(scheduler.workers))

@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from types import EllipsisType
 
 import numpy as np
 from gymnasium import Space
 
-from vecenv._engine.rows import Rows
-from vecenv._engine.shard import Call
+from vecenv._engine.protocol import Call, Restart
+from vecenv._engine.step_buffer import StepBuffer
 from vecenv._errors import name_envs
+from vecenv._types import Info
 
 _log = logging.getLogger("vecenv")
 # An environment that lasts an episode, or this many steps, is flaky rather than broken.
@@ -32,11 +33,11 @@ class Restarts:
         self.counts = [0] * n_envs
         self._limit = limit
         self._interval = interval
-        self._seen = Rows(space, n_envs)
+        self._seen = StepBuffer(space, n_envs)
         self._seeds: list[int | None] = [None] * n_envs
         self._lives = [0] * n_envs
         self._born = [time.monotonic()] * n_envs
-        self._replays: list[dict[Any, Call]] = [{} for _ in range(n_envs)]
+        self._replays: list[dict[Hashable, Call]] = [{} for _ in range(n_envs)]
         #: For environments that failed lately: [failures in a row, good steps since].
         self._streaks: dict[int, list[int]] = {}
 
@@ -46,15 +47,15 @@ class Restarts:
             if seed is not None:
                 self._seeds[index], self._lives[index] = abs(int(seed)), 0
 
-    def note_call(self, indices: Sequence[int], key: Any, call: Call) -> None:
+    def note_call(self, indices: Sequence[int], key: Hashable, call: Call) -> None:
         """Repeat `call` on replacements, in the place of any earlier call with that key."""
         for index in indices:
             self._replays[index].pop(key, None)
             self._replays[index][key] = call
 
-    def note_seen(self, rows: Rows, indices: Any) -> None:
-        """Keep the observations that the caller was given: a worker may die with its rows half written."""
-        for kept, array in zip(self._seen.parts.values(), rows.parts.values()):
+    def note_seen(self, buffer: StepBuffer, indices: list[int] | EllipsisType) -> None:
+        """Keep the observations that the caller was given: a worker may die with its results half written."""
+        for kept, array in zip(self._seen.parts.values(), buffer.parts.values()):
             kept[indices] = array[indices]
 
     def note_steps(self, indices: Sequence[int], ends: np.ndarray) -> list[int]:
@@ -84,15 +85,15 @@ class Restarts:
             self.counts[index] += 1
         _log.warning("Restarting %s after %s: %s", name_envs(indices), type(error).__name__, error)
 
-    def abnormal_info(self, index: int) -> dict[str, Any]:
+    def abnormal_info(self, index: int) -> Info:
         """The info of the step that reports a restart."""
         return {"TimeLimit.truncated": True, "terminal_observation": self._seen.read(index), "abnormal": True}
 
-    def next_lives(self, indices: Sequence[int]) -> tuple[list[int | None], list[list[Call]]]:
-        """Return the seeds and calls for the replacements of `indices`."""
+    def restart(self, indices: Sequence[int]) -> Restart:
+        """Return the command that replaces `indices`."""
         seeds: list[int | None] = []
         for index in indices:
             self._lives[index] += 1
             self._born[index] = time.monotonic()
             seeds.append(seed_for_life(self._seeds[index], index, self._lives[index]))
-        return seeds, [list(self._replays[index].values()) for index in indices]
+        return Restart(indices, seeds, [list(self._replays[index].values()) for index in indices])

@@ -2,17 +2,19 @@
 
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from gymnasium import Space
 
 from vecenv._engine.failures import Failure
+from vecenv._engine.protocol import Build, Call, Command, Invoke, Reply, Reset, Restart, Step
 from vecenv._engine.restarts import Restarts
-from vecenv._engine.rows import TRUNCATED, Rows
-from vecenv._engine.shard import Call, Shard
-from vecenv._engine.worker import InlineWorker, Transport, Worker, time_allowed
+from vecenv._engine.shard import Shard
+from vecenv._engine.step_buffer import TRUNCATED, StepBuffer
+from vecenv._engine.worker import InlineWorker, Transport, Worker, WorkerLost, time_allowed
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs
+from vecenv._types import Actions, Info
 
 # A wait on one worker breaks off this often to look at all the others.
 _PATROL_SECONDS = 0.1
@@ -23,7 +25,7 @@ _STARTUP_SECONDS = 120.0
 class Scheduler:
     """Gives each worker one command at a time, and files the replies."""
 
-    rows: Rows
+    buffer: StepBuffer
 
     def __init__(self, transport: Transport | None, n_envs: int, timeout: float | None) -> None:
         self.transport = transport
@@ -32,26 +34,30 @@ class Scheduler:
         self.workers: list[Worker] = []
         self.owners: list[Worker] = []
         self.restarts: Restarts | None = None
-        self.reset_infos: list[Any] = [{} for _ in self.everyone]
+        self.reset_infos: list[Info] = [{} for _ in self.everyone]
         #: Environments that have an action, and whose result the caller has not collected.
         self.expected: Collection[int] = ()
         #: True after a step whose results were lost.
         self.out_of_step = False
+        #: The values of the call that followed the latest step; see `FollowSteps`.
+        self.follow_ups: list[Any] | None = None
         self._pid = os.getpid()
-        self._results: dict[int, Any] = {}  # infos, in order of arrival
-        self._held: dict[int, Any] = {}  # infos that wait for their environment's replacement
+        self._results: dict[int, Info] = {}  # infos, in order of arrival
+        self._held: dict[int, Info] = {}  # infos that wait for their environment's replacement
         self._queued: dict[Worker, dict[int, Any]] = {}  # actions that wait for a busy worker
-        self._answers: dict[Worker, Any] = {}  # replies to anything but a step
+        self._answers: dict[Worker, Reply] = {}  # replies to anything but a step
         self._dead: dict[Worker, tuple[type[Exception], str]] = {}
 
     def allocate(self, space: Space, action_space: Space) -> None:
-        """Create the rows, and point every shard at them."""
+        """Create the step buffer, and point every shard at it."""
         n_envs = len(self.everyone)
-        self.rows = self.transport.allocate(space, action_space, n_envs) if self.transport else Rows(space, n_envs)
+        self.buffer = (
+            self.transport.allocate(space, action_space, n_envs) if self.transport else StepBuffer(space, n_envs)
+        )
         for worker in self.workers:
-            worker.attach(space, self.rows)
+            worker.attach(space, self.buffer)
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: Actions) -> None:
         """Give every environment its action."""
         if self._held or self._dead:
             self.send(actions, self.everyone)
@@ -60,7 +66,7 @@ class Scheduler:
         try:
             remote = self.workers
             if isinstance(first := remote[0], InlineWorker):
-                first.submit("step", first.indices, actions[: first.indices.stop])
+                first.submit(Step(first.indices, actions[: first.indices.stop]))
                 remote = remote[1:]
             if self.transport:
                 self.transport.start_step(remote, actions)
@@ -68,15 +74,15 @@ class Scheduler:
             self._abandon()
             raise
 
-    def step_wait(self) -> list[Any]:
-        """Wait for every environment, and return the infos. The rest is in `rows`."""
+    def step_wait(self) -> list[Info]:
+        """Wait for every environment, and return the infos. The rest is in `buffer`."""
         self._settle(self.workers)
         results, self._results, self.expected = self._results, {}, ()
         if self.restarts:
-            self.restarts.note_seen(self.rows, ...)
+            self.restarts.note_seen(self.buffer, ...)
         return [results[index] for index in self.everyone]
 
-    def step_here(self, shard: Shard, actions: Any) -> list[Any]:
+    def step_here(self, shard: Shard, actions: Actions) -> list[Info]:
         """Both halves of a step at once, where `shard` is the only one and nothing restarts. Saves 4 µs."""
         self.out_of_step = len(self.everyone) > 1  # stays if the step is interrupted
         infos, reset_infos, failures = shard.step(self.everyone, actions)
@@ -87,7 +93,7 @@ class Scheduler:
         self.out_of_step = False
         return infos
 
-    def send(self, actions: Any, indices: Sequence[int]) -> None:
+    def send(self, actions: Actions, indices: Sequence[int]) -> None:
         """Give some environments their actions."""
         self.check_alive([self.owners[index] for index in indices])
         self.expected = {*self.expected, *indices}
@@ -100,7 +106,7 @@ class Scheduler:
             self._abandon()
             raise
 
-    def recv(self, min_ready: int, seconds: float | None) -> tuple[list[int], list[Any]]:
+    def recv(self, min_ready: int, seconds: float | None) -> tuple[list[int], list[Info]]:
         """Return every result that is ready, once there are `min_ready` or `seconds` have passed."""
         end = None if seconds is None else time.monotonic() + seconds
         try:
@@ -118,7 +124,7 @@ class Scheduler:
         results, self._results = self._results, {}
         self.expected = {*self.expected}.difference(results)
         if self.restarts:
-            self.restarts.note_seen(self.rows, list(results))
+            self.restarts.note_seen(self.buffer, list(results))
         return list(results), list(results.values())
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> None:
@@ -129,27 +135,28 @@ class Scheduler:
             self.restarts.note_seeds(seeds)
         self.out_of_step = True
         self.ask(
-            "reset",
-            {w: (w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers},
+            {w: Reset(w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers},
         )
         self._held.clear()
         self.out_of_step = False
         if self.restarts:
-            self.restarts.note_seen(self.rows, ...)
+            self.restarts.note_seen(self.buffer, ...)
 
-    def call(self, indices: Sequence[int], call: Call) -> list[Any]:
-        """Run `call` beside each of `indices`, and return its values in that order."""
+    def call(self, indices: Sequence[int], call: Call, replay_as: Hashable = None) -> list[Any]:
+        """Run `call` beside each of `indices`, and return its values in that order.
+
+        :param replay_as: repeat the call on their replacements, in the place of any earlier call with this key.
+        """
         owners = self.owners
-        if indices is self.everyone:
-            answers = self.ask("call", {worker: (worker.indices, call) for worker in self.workers})
-            return [value for worker in self.workers for value in answers[worker]]
         groups: dict[Worker, list[int]] = {}
         for index in indices:
             groups.setdefault(owners[index], []).append(index)
-        answers = self.ask("call", {worker: (targets, call) for worker, targets in groups.items()})
+        answers = self.ask({worker: Invoke(targets, call) for worker, targets in groups.items()})
+        if replay_as and self.restarts:
+            self.restarts.note_call(indices, replay_as, call)
         return [answers[owners[index]].pop(0) for index in indices]
 
-    def ask(self, command: str, requests: dict[Worker, tuple[Any, ...]]) -> dict[Worker, list[Any]]:
+    def ask(self, requests: dict[Worker, Command]) -> dict[Worker, list[Any]]:
         """Run anything but a step on several workers at once. A worker that is replaced meanwhile is asked again."""
         self.check_alive(requests)
         self._settle(requests)
@@ -158,16 +165,16 @@ class Scheduler:
         try:
             while waiting := [worker for worker in requests if worker not in answers]:
                 for worker in waiting:
-                    worker.submit(command, *requests[worker])
+                    worker.submit(requests[worker])
                 self._settle(waiting)
         finally:
             for worker in requests:
-                if worker.command == command:
+                if worker.command is requests[worker]:
                     worker.command = None
         for worker in requests:
-            if answers[worker][1]:
-                raise answers[worker][1][0].error
-        return {worker: answer[0] for worker, answer in answers.items()}
+            for failure in answers[worker].failures:
+                raise failure.error
+        return {worker: answer.values for worker, answer in answers.items()}
 
     def close(self) -> None:
         """Close every environment and end every worker."""
@@ -180,11 +187,11 @@ class Scheduler:
             if self.transport:
                 self.transport.close()
                 # The shared memory is unmapped with its last array, even if a traceback keeps this object alive.
-                vars(self).pop("rows", None)
+                vars(self).pop("buffer", None)
                 for worker in self.workers:
-                    worker.rows = None
+                    worker.buffer = None
                     if isinstance(worker, InlineWorker):
-                        vars(worker.shard).pop("rows", None)
+                        vars(worker.shard).pop("buffer", None)
         if failures:
             raise failures[0].error
 
@@ -194,7 +201,7 @@ class Scheduler:
             for worker in workers:
                 while worker.command:
                     if worker.ready(_PATROL_SECONDS):
-                        self._take(worker)
+                        self._take(worker, worker.command)
                     else:
                         self._patrol()
         except BaseException:
@@ -207,37 +214,37 @@ class Scheduler:
             if not worker.command:
                 continue
             if worker.ready(0):
-                self._take(worker)
+                self._take(worker, worker.command)
             elif self.timeout is not None:
-                limit = time_allowed(self.timeout, worker.command, worker.targets)
+                limit = time_allowed(self.timeout, worker.command)
                 if time.monotonic() - worker.since > limit + _STARTUP_SECONDS * worker.starting:
-                    self._lose(worker, None)
+                    self._lose(worker, worker.command, None)
 
-    def _take(self, worker: Worker) -> None:
-        command, targets = worker.command, worker.targets
+    def _take(self, worker: Worker, command: Command) -> None:
         try:
-            values, reset_infos, failures = worker.take()
-        except WorkerDiedError as death:
-            self._lose(worker, death)
+            values, reset_infos, failures = reply = worker.take(command)
+        except WorkerLost as death:
+            self._lose(worker, command, death)
             return
         worker.command = None
         for index, info in reset_infos.items():
             self.reset_infos[index] = info
         restarts = self.restarts
-        if command == "step":
-            self._results.update(zip(targets, values))
+        stepped = command.indices if isinstance(command, Step) else ()
+        if stepped:
+            self._results.update(zip(stepped, values))
             if not (failures or restarts or self._queued):
                 return
-        elif command == "revive":
+        elif isinstance(command, Restart):
             self._release(reset_infos)
-        elif not failures or command == "call":
-            self._answers[worker] = values, failures
+        elif not failures or isinstance(command, Invoke):
+            self._answers[worker] = reply
             return
 
         if failures and not (restarts and restarts.on_failure):
             raise failures[0].error
-        if restarts and (worn := self._to_replace(worker, targets if command == "step" else (), failures, restarts)):
-            worker.submit("revive", worn, *restarts.next_lives(worn))
+        if restarts and (worn := self._to_replace(worker, stepped, failures, restarts)):
+            worker.submit(restarts.restart(worn))
         else:
             self._dispatch(worker)
 
@@ -249,31 +256,27 @@ class Scheduler:
         for index, error in errors.items():
             restarts.note_failure([index], error)
             self._cut_short(index, restarts)
-        due = restarts.note_steps([index for index in stepped if index not in errors], self.rows.ends)
+        due = restarts.note_steps([index for index in stepped if index not in errors], self.buffer.ends)
         self._held.update({index: self._results.pop(index) for index in due})
         if due and len(worker.indices) == 1 and not isinstance(worker, InlineWorker):
             worker.relaunch()  # only a new process frees what native code has leaked
         return [*errors, *due]
 
-    def _lose(self, worker: Worker, death: WorkerDiedError | None) -> None:
+    def _lose(self, worker: Worker, command: Command, death: WorkerLost | None) -> None:
         """Deal with a worker that died, or else one that is late."""
-        moment = {"build": "the constructor", "revive": "a restart", "call": "a call"}.get(
-            worker.command or "", f"{worker.command}()"
-        )
         restarting = self.restarts is not None and self.restarts.on_failure
         advice = (
-            "" if restarting or moment == "the constructor" else ' Pass on_failure="restart" to replace it and go on.'
+            "" if restarting or isinstance(command, Build) else ' Pass on_failure="restart" to replace it and go on.'
         )
         who = f"The process running {name_envs(worker.indices)}"
         stack = worker.abort()
         worker.command = None
         error: Exception
         if death:
-            how, _, hint = str(death).partition("; ")
-            error = WorkerDiedError(f"{who} {how} during {moment}{hint and ', ' + hint}.{advice}")
+            error = WorkerDiedError(f"{who} {death.how} during {command.moment}{death.hint}.{advice}")
         else:
             error = WorkerTimeoutError(
-                f"{who} did not finish {moment} within timeout={self.timeout} s, and was stopped. Raise the "
+                f"{who} did not finish {command.moment} within timeout={self.timeout} s, and was stopped. Raise the "
                 f"timeout if it is only slow.{advice}\n{stack or 'It did not say where it was stuck.'}"
             )
         self._dead[worker] = type(error), str(error)  # not the error itself, whose traceback holds the caller
@@ -285,14 +288,14 @@ class Scheduler:
             self._cut_short(index, self.restarts)
         worker.relaunch()
         del self._dead[worker]
-        worker.submit("revive", worker.indices, *self.restarts.next_lives(worker.indices))
+        worker.submit(self.restarts.restart(worker.indices))
 
     def _cut_short(self, index: int, restarts: Restarts) -> None:
         """Have the environment's next result be the truncated end of its episode."""
         self._results.pop(index, None)
         if index not in self._held:
             self._held[index] = restarts.abnormal_info(index)
-            self.rows.rewards[index], self.rows.ends[index] = 0.0, TRUNCATED
+            self.buffer.rewards[index], self.buffer.ends[index] = 0.0, TRUNCATED
 
     def _release(self, indices: Collection[int]) -> None:
         for index in indices:
@@ -306,7 +309,7 @@ class Scheduler:
             # An environment replaced between steps reports that, in place of taking the action.
             self._release(list(self._queued.get(worker, ())))
         if actions := self._queued.pop(worker, None):
-            worker.submit("step", list(actions), list(actions.values()))
+            worker.submit(Step(list(actions), list(actions.values())))
 
     def check_alive(self, workers: Collection[Worker]) -> None:
         """Raise if one of `workers` was lost earlier."""
@@ -321,5 +324,5 @@ class Scheduler:
         self._results.clear()
         self._queued.clear()
         for worker in self.workers:
-            if worker.command != "revive" or isinstance(worker, InlineWorker):
+            if not isinstance(worker.command, Restart) or isinstance(worker, InlineWorker):
                 worker.command = None

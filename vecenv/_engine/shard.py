@@ -1,11 +1,11 @@
-"""A shard steps a list of environments, resets the finished ones and writes their rows.
+"""A shard steps a list of environments, resets the finished ones and writes the results to the step buffer.
 
 It is the only code that touches an environment, on every backend.
 """
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -15,14 +15,10 @@ import numpy as np
 
 from vecenv._engine.compatibility import as_gymnasium, explain_old_api, is_packable, wrong_count
 from vecenv._engine.failures import ContractError, Failure
-from vecenv._engine.rows import TERMINATED, TRUNCATED, Rows
+from vecenv._engine.protocol import Build, Call, Command, FollowSteps, Invoke, Reply, Reset, Restart, Step
 from vecenv._engine.snapshots import snapshot, snapshot_info
-
-EnvFn = Callable[[], gym.Env]
-#: `function(env, *args)`, named for error messages.
-Call = tuple[str, Callable[..., Any], tuple[Any, ...]]
-#: One value for each environment asked, the infos of resets by index, and what was raised.
-Reply = tuple[list[Any], dict[int, Any], list[Failure]]
+from vecenv._engine.step_buffer import TERMINATED, TRUNCATED, StepBuffer
+from vecenv._types import Actions, EnvFn, Info
 
 #: The key under which a step's info carries the value of the call that followed the step.
 FOLLOW_UP = "vecenv.follow_up"
@@ -40,13 +36,13 @@ def seed_global_generators(seed: int | None) -> None:
 
 
 class Shard:
-    """Environments `start`, `start + 1`, ... Every command takes their indices and returns a `Reply`.
+    """Environments `start`, `start + 1`, and so on.
 
     :param remote: whether the shard has a process of its own. If so it may seed the global generators,
         and need not copy what is about to be pickled.
     """
 
-    rows: Rows
+    buffer: StepBuffer
 
     def __init__(self, start: int, env_fns: Mapping[int, EnvFn], remote: bool) -> None:
         self.start = start
@@ -55,7 +51,24 @@ class Shard:
         self.envs: list[Any] = []
         self._follow_up: Call | None = None
 
-    def build(self, indices: Sequence[int], known_only: bool) -> Reply:
+    def execute(self, command: Command) -> Reply:
+        """Carry out one command."""
+        match command:
+            case Step(indices, actions):
+                return self.step(indices, actions)
+            case Invoke(indices, call):
+                return self._call(indices, call)
+            case Reset(indices, seeds, options):
+                return self._reset(indices, seeds, options)
+            case Restart(indices, seeds, replays):
+                return self._restart(indices, seeds, replays)
+            case Build(indices, known_only):
+                return self._build(indices, known_only)
+            case FollowSteps(_, follow_up):
+                self._follow_up = follow_up
+        return Reply([], {}, [])
+
+    def _build(self, indices: Sequence[int], known_only: bool) -> Reply:
         """Build what is not built yet. With `known_only`, stop after an environment that may not be packed."""
         instances = {id(env.unwrapped) for env in self.envs}
         for index in indices[len(self.envs) :]:
@@ -71,18 +84,18 @@ class Shard:
                         "write `lambda: gym.make(...)`, not `lambda: env`."
                     )
             except Exception as error:
-                return [], {}, [Failure(index, "its constructor", error)]
+                return Reply([], {}, [Failure(index, "its constructor", error)])
             instances.add(id(env.unwrapped))
             self.envs.append(env)
-        return [len(self.envs)], {}, []
+        return Reply([len(self.envs)], {}, [])
 
-    def step(self, indices: Sequence[int], actions: Iterable[Any]) -> Reply:
+    def step(self, indices: Sequence[int], actions: Actions) -> Reply:
         """Step, and return the infos. One environment's failure does not stop the others."""
         # The hot path. Locals, memoryviews and the inlined write save about 0.5 µs for each environment.
-        envs, start, remote, rows = self.envs, self.start, self.remote, self.rows
-        lines, rewards, ends = rows.lines, rows.rewards.data, rows.ends.data
+        envs, start, remote, buffer = self.envs, self.start, self.remote, self.buffer
+        lines, rewards, ends = buffer.lines, buffer.rewards.data, buffer.ends.data
         infos: list[Any] = []
-        reset_infos: dict[int, Any] = {}
+        reset_infos: dict[int, Info] = {}
         failures = []
         for index, action in zip(indices, actions):
             moment = "step()"
@@ -100,9 +113,9 @@ class Shard:
                     try:
                         lines[index][:] = observation
                     except (TypeError, ValueError):
-                        rows.write(index, observation)
+                        buffer.write(index, observation)
                 else:
-                    rows.write(index, observation)
+                    buffer.write(index, observation)
                 if terminated or truncated:
                     ends[index] = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
                     # The environment may reuse this dict and array in reset(), so copy them first.
@@ -119,20 +132,15 @@ class Shard:
                     info["TimeLimit.truncated"] = truncated
             except Exception as error:
                 info = None
-                failures.append(Failure(index, moment, explain_old_api(error)))
+                failures.append(Failure(index, moment, explain_old_api(error, envs[index - start])))
             infos.append(info)
         if self._follow_up and not failures:
-            values, _, failures = self.call(indices, self._follow_up)
+            values, _, failures = self._call(indices, self._follow_up)
             for info, value in zip(infos, values):
                 info[FOLLOW_UP] = snapshot(value)
-        return infos, reset_infos, failures
+        return Reply(infos, reset_infos, failures)
 
-    def follow_steps(self, indices: Sequence[int], call: Call | None) -> Reply:
-        """From now on, run `call` after each step, and put its value in the info under `FOLLOW_UP`."""
-        self._follow_up = call
-        return [], {}, []
-
-    def reset(self, indices: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> Reply:
+    def _reset(self, indices: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> Reply:
         """Start new episodes."""
         if self.remote and seeds[0] is not None:
             seed_global_generators(abs(int(seeds[0])))
@@ -142,9 +150,9 @@ class Shard:
                 reset_infos[index] = self._reset_one(index, seed=seed, **({"options": option} if option else {}))
             except Exception as error:
                 failures.append(Failure(index, "reset()", error))
-        return [], reset_infos, failures
+        return Reply([], reset_infos, failures)
 
-    def revive(self, indices: Sequence[int], seeds: Sequence[int | None], replays: Sequence[list[Call]]) -> Reply:
+    def _restart(self, indices: Sequence[int], seeds: Sequence[int | None], replays: Sequence[list[Call]]) -> Reply:
         """Replace environments with new ones, repeat the calls that configured the old, and reset."""
         if not self.envs:
             self.envs.extend([None] * len(indices))
@@ -166,17 +174,17 @@ class Shard:
                 failures.append(Failure(index, "its restart", error))
             finally:
                 REBUILDING.reset(token)
-        return [], reset_infos, failures
+        return Reply([], reset_infos, failures)
 
-    def call(self, indices: Sequence[int], call: Call) -> Reply:
+    def _call(self, indices: Sequence[int], call: Call) -> Reply:
         """Run `call` on each environment, up to the first that raises."""
         values = []
         for index in indices:
             try:
                 values.append(self._call_one(index, call))
             except Exception as error:
-                return [], {}, [Failure(index, call[0], error)]
-        return values, {}, []
+                return Reply([], {}, [Failure(index, call.name, error)])
+        return Reply(values, {}, [])
 
     def close(self) -> list[Failure]:
         """Close every environment, even after one has raised."""
@@ -190,19 +198,18 @@ class Shard:
         return failures
 
     def _call_one(self, index: int, call: Call) -> Any:
-        _, function, args = call
-        value = function(self.envs[index - self.start], *args)
+        value = call.function(self.envs[index - self.start], *call.args)
         if isinstance(value, Replacement):
             self.envs[index - self.start] = value.env
             return None
         return value
 
-    def _reset_one(self, index: int, **kwargs: Any) -> Any:
+    def _reset_one(self, index: int, **kwargs: object) -> Info:
         result = self.envs[index - self.start].reset(**kwargs)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise wrong_count("reset()", result, 2)
         observation, info = result
-        self.rows.write(index, observation)
+        self.buffer.write(index, observation)
         try:
             return {} if type(info) is dict and not info else snapshot(info)
         except Exception:  # SB3 never copies a reset's info, so anything may be in it
@@ -216,7 +223,7 @@ class Replacement:
         self.env = env
 
 
-def _one_number(reward: Any) -> float:
+def _one_number(reward: object) -> float:
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ContractError(f"returned the reward {reward!r:.100}. Return one number.")

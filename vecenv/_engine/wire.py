@@ -1,26 +1,28 @@
 """Commands and replies as bytes, for a shard in another process or on another machine."""
 
+import mmap
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-from vecenv._engine import info_tables
 from vecenv._engine.failures import ContractError, Failure
-from vecenv._engine.mailbox import Mailbox
 from vecenv._engine.pickling import dump_command, dump_reply, loads
-from vecenv._engine.rows import Rows
-from vecenv._engine.shard import EnvFn, Reply, Shard
-from vecenv._engine.shared_memory import attach
+from vecenv._engine.protocol import Command, Invoke, Reply, Reset, Restart, Step
+from vecenv._engine.shard import Shard
 from vecenv._engine.snapshots import bad_info_value
+from vecenv._engine.step_buffer import StepBuffer
+from vecenv._types import EnvFn
 
 # Pickling one NumPy scalar or small array costs microseconds. Both travel as plain Python values instead.
 _SCALARS: list[Any] = [np.float64, np.float32, np.int64, np.int32, np.uint8, np.bool_]
 _PLAIN: list[Any] = [float, float, int, int, int, bool]
 
 
-def _pack_array(array: np.ndarray) -> Any:
+def _pack_array(array: np.ndarray) -> object:
     if array.dtype.kind in "biuf" and array.flags.c_contiguous and array.size:
         return array.shape, array.dtype.str, bytearray(array.data)
     return array
@@ -35,32 +37,47 @@ _PACKERS[np.ndarray] = (_pack_array, len(_SCALARS))
 _UNPACKERS = [*_SCALARS, _unpack_array]
 
 
-def encode_command(command: str, indices: Sequence[int], args: tuple[Any, ...]) -> bytes:
-    """The caller's half of a request."""
-    where = (indices.start, indices.stop) if type(indices) is range else indices
-    if command == "step" and type(args[0]) is np.ndarray and not args[0].dtype.hasobject:
-        return pickle.dumps(("step array", where, _pack_array(args[0])), 5)
-    # The arguments are pickled apart, so that a worker that cannot load them can still say so.
-    return pickle.dumps((command, where, dump_command(args)), 5)
+@dataclass
+class Load(Command):
+    """Take on environments. Unpickling imports their modules, which `timeout` does not count."""
+
+    env_fns: Mapping[int, bytes]
 
 
-def encode_shared_step(indices: range, actions: np.ndarray, offset: int) -> bytes:
+@dataclass
+class Attach(Command):
+    """Set up the step buffer: in the memory that `open_memory` maps, or privately if that is None."""
+
+    space: Space
+    n_envs: int
+    open_memory: Callable[[], mmap.mmap] | None = None
+    prepare_process: Callable[[], None] | None = None
+
+
+@dataclass
+class SharedStep(Command):
     """A step whose actions lie at `offset` in the shared memory. The same bytes serve step after step."""
-    return pickle.dumps(("step shared", (indices.start, indices.stop), (actions.shape, actions.dtype.str, offset)), 5)
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
 
 
-def decode_reply(data: bytes, indices: Sequence[int], rows: Rows | None) -> Reply:
-    """The caller's half of a reply. Rows that came in the message are stored in `rows`."""
+def encode_command(command: Command) -> bytes:
+    """The caller's half of a request. A worker that cannot load the command can still say whose it is."""
+    return pickle.dumps((command.indices[0], command.moment, dump_command(command)), 5)
+
+
+def decode_reply(data: bytes, command: Command, buffer: StepBuffer | None) -> Reply:
+    """The caller's half of a reply. Results that came in the message are stored in `buffer`."""
     if not data:
-        return [{"TimeLimit.truncated": False} for _ in indices], {}, []
-    if data.startswith(info_tables.MARK):
-        return info_tables.unpack(data), {}, []
+        return Reply([{"TimeLimit.truncated": False} for _ in command.indices], {}, [])
     values, reset_infos, failures, packed, exported = loads(data)
     for info, key, code in packed:
         info[key] = _UNPACKERS[code](info[key])
-    if exported and rows:
-        rows.absorb(indices, [_unpack_array(column) for column in exported])
-    return values, reset_infos, failures
+    if exported and buffer:
+        buffer.absorb(command.indices, [_unpack_array(column) for column in exported])
+    return Reply(values, reset_infos, failures)
 
 
 class Host:
@@ -69,52 +86,52 @@ class Host:
     :param inherited: the `env_fns`, where the worker was forked from the caller and needs no pickles.
     """
 
+    _shared_step: Step
+
     def __init__(self, inherited: Mapping[int, EnvFn] | None = None) -> None:
         self._env_fns = dict(inherited or {})
         self.shard = Shard(0, self._env_fns, remote=True)
-        self.mailbox: Mailbox | None = None
-        self._memory: Any = None
-        self._shared_step = b""
-        self._tables = info_tables.TableWriter()
-        self._shared_actions: Any = None
+        self._memory: mmap.mmap | None = None
+        self._shared_message = b""
 
     def execute(self, data: bytes) -> bytes:
         """Run one command, and return the encoded reply."""
-        if data == self._shared_step:
-            return self.repeat_step()
-        command, indices, args = loads(data)
-        if type(indices) is tuple:
-            indices = range(*indices)
-        if command == "step shared":
-            shape, dtype, offset = args
-            actions = np.ndarray(shape, dtype, self._memory, offset)[indices.start : indices.stop]
-            self._shared_step, self._shared_actions = data, (indices, actions)
-            return self.repeat_step()
-        if command == "step array":
-            command, reply = "step", self.shard.step(indices, _unpack_array(args))
-        else:
-            try:
-                args = loads(args)
-                reply = getattr(self if command in ("load", "attach", "run") else self.shard, command)(indices, *args)
-            except Exception as error:
-                return dump_reply(([], {}, [Failure(indices[0], f"the unpacking of {command}()", error)], (), None))
-        return self._encode(command, indices, reply)
+        if data == self._shared_message:
+            return self._repeat_step()
+        index, moment, pickled = loads(data)
+        try:
+            match command := loads(pickled):
+                case SharedStep(indices, shape, dtype, offset):
+                    actions = np.ndarray(shape, dtype, self._memory, offset)[indices[0] : indices[-1] + 1]
+                    self._shared_message, self._shared_step = data, Step(indices, actions)
+                    return self._repeat_step()
+                case Load(indices, env_fns):
+                    self.shard.start = indices[0]
+                    self._env_fns.update({index: _load_env_fn(each) for index, each in env_fns.items()})
+                case Attach(_, space, n_envs, open_memory, prepare_process):
+                    self._memory = open_memory() if open_memory else None
+                    self.shard.buffer = StepBuffer(space, n_envs, self._memory)
+                    if prepare_process:
+                        prepare_process()
+        except Exception as error:
+            return dump_reply(([], {}, [Failure(index, f"the unpacking of {moment}", error)], (), None))
+        return self._encode(command, self.shard.execute(command))
 
-    def repeat_step(self) -> bytes:
-        """Step with the actions that are in the shared memory now, laid out as for the last shared step."""
-        indices, actions = self._shared_actions
-        values, reset_infos, failures = reply = self.shard.step(indices, actions.copy())
-        if not (reset_infos or failures) and {*map(type, values)} == {dict}:
+    def _repeat_step(self) -> bytes:
+        step = self._shared_step
+        values, reset_infos, failures = reply = self.shard.step(step.indices, step.actions.copy())
+        if not (reset_infos or failures):
             for info in values:
-                if len(info) != 1 or info["TimeLimit.truncated"] is not False:
-                    return self._tables.pack(values) or self._encode("step", indices, reply)
-            return b""  # nothing to tell but what is in the rows
-        return self._encode("step", indices, reply)
+                if type(info) is not dict or len(info) != 1 or info["TimeLimit.truncated"] is not False:
+                    break
+            else:
+                return b""  # nothing to tell but what is in the buffer
+        return self._encode(step, reply)
 
-    def _encode(self, command: str, indices: Sequence[int], reply: Reply) -> bytes:
-        values, reset_infos, failures = reply
+    def _encode(self, command: Command, reply: Reply) -> bytes:
+        indices, stepped, (values, reset_infos, failures) = command.indices, isinstance(command, Step), reply
         packed = []
-        if command == "step":
+        if stepped:
             for info in values:
                 if type(info) is dict:
                     for key, value in info.items():
@@ -123,12 +140,12 @@ class Host:
                             info[key] = pack(value)
                             packed.append((info, key, code))
         exported = None
-        if command in ("step", "reset", "revive") and not self.shard.rows.shared:
-            exported = [_pack_array(column) for column in self.shard.rows.export(indices, command != "step")]
+        if isinstance(command, Step | Reset | Restart) and not self.shard.buffer.shared:
+            exported = [_pack_array(column) for column in self.shard.buffer.export(indices, not stepped)]
         try:
             return dump_reply((values, reset_infos, failures, packed, exported))
         except Exception as error:
-            failures = [*failures, *_unpicklable(command, indices, reply, error)]
+            failures = [*failures, *_unpicklable(command, reply, error)]
             failed = {failure.index for failure in failures}
             values = [None if index in failed else value for index, value in zip(indices, values)]
             kept = set(map(id, values))
@@ -136,32 +153,15 @@ class Host:
             packed = [entry for entry in packed if id(entry[0]) in kept]
             return dump_reply((values, reset_infos, failures, packed, exported if _picklable(exported) else None))
 
-    def load(self, indices: Sequence[int], pickled: Mapping[int, bytes]) -> Reply:
-        """Take on environments. Unpickling imports their modules, which `timeout` does not count."""
-        self.shard.start = indices[0]
-        for index, data in pickled.items():
-            try:
-                self._env_fns[index] = loads(data)
-            except Exception:
-                # Nobody waits for this reply, so fail again when the environment is built.
-                self._env_fns[index] = lambda data=data: loads(data)()  # type: ignore[misc]
-        return [], {}, []
 
-    def run(self, indices: Sequence[int], function: Callable[[], None]) -> Reply:
-        """Call a function that sets up the process."""
-        function()
-        return [], {}, []
-
-    def attach(self, indices: Sequence[int], space: Any, n_envs: int, handle: Any, mailbox_at: int | None) -> Reply:
-        """Set up the rows: in the shared memory `handle`, or privately if that is None."""
-        self._memory = attach(handle) if handle else None
-        if mailbox_at is not None:
-            self.mailbox = Mailbox(self._memory, mailbox_at, len(indices))
-        self.shard.rows = Rows(space, n_envs, self._memory)
-        return [], {}, []
+def _load_env_fn(pickled: bytes) -> EnvFn:
+    try:
+        return loads(pickled)
+    except Exception:  # nobody waits for this reply, so fail again when the environment is built
+        return lambda: loads(pickled)()
 
 
-def _picklable(value: Any) -> bool:
+def _picklable(value: object) -> bool:
     try:
         dump_reply(value)
     except Exception:
@@ -169,13 +169,13 @@ def _picklable(value: Any) -> bool:
     return True
 
 
-def _unpicklable(command: str, indices: Sequence[int], reply: Reply, error: Exception) -> list[Failure]:
+def _unpicklable(command: Command, reply: Reply, error: Exception) -> list[Failure]:
     """Find which environments, and which keys, kept a reply from being pickled."""
     failures = []
-    for index, value in [*zip(indices, reply[0]), *reply[1].items()]:
+    for index, value in [*zip(command.indices, reply.values), *reply.reset_infos.items()]:
         if _picklable(value):
             continue
-        if command == "call" or not isinstance(value, dict):
+        if isinstance(command, Invoke) or not isinstance(value, dict):
             problem = ContractError(
                 f"answered with a {type(value).__name__} that cannot be pickled ({error}). "
                 "Use env_method with a method that returns plain data.",
@@ -183,5 +183,5 @@ def _unpicklable(command: str, indices: Sequence[int], reply: Reply, error: Exce
             )
         else:
             problem = bad_info_value(next((key for key in value if not _picklable(value[key])), None), error)
-        failures.append(Failure(index, f"{command}()", problem))
-    return failures or [Failure(indices[0], f"the pickling of what {command}() returned", error)]
+        failures.append(Failure(index, command.moment, problem))
+    return failures or [Failure(command.indices[0], f"the pickling of what {command.moment} returned", error)]

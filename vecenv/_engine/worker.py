@@ -1,5 +1,6 @@
 """What the scheduler needs from a transport, and the transport that is no transport at all."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,16 +8,29 @@ from typing import Any
 
 from gymnasium import Space
 
-from vecenv._engine.rows import Rows
-from vecenv._engine.shard import EnvFn, Reply, Shard
+from vecenv._engine.protocol import Build, Command, Reply, Restart, Step
+from vecenv._engine.shard import Shard
+from vecenv._engine.step_buffer import StepBuffer
+from vecenv._types import Actions, EnvFn
 
 #: How long environments have for `close()` when there is no `timeout`.
 CLOSE_SECONDS = 10.0
+#: How long an interrupted worker has to close its environments.
+GRACE_SECONDS = 3.0
+#: The frames of a stuck worker's stack that lie in this folder are not the environment's.
+ENGINE_FOLDER = os.path.dirname(__file__) + os.sep
 
 
-def time_allowed(timeout: float, command: str, targets: Sequence[int]) -> float:
+def time_allowed(timeout: float, command: Command) -> float:
     """`timeout` is for one command, but building takes as long as there are environments to build."""
-    return timeout * (len(targets) if command in ("build", "revive") else 1)
+    return timeout * (len(command.indices) if isinstance(command, Build | Restart) else 1)
+
+
+class WorkerLost(Exception):
+    """A worker is gone: "was killed by SIGKILL", and perhaps ", which often means ..."."""
+
+    def __init__(self, how: str, hint: str = "") -> None:
+        self.how, self.hint = how, hint
 
 
 class Worker(ABC):
@@ -24,33 +38,32 @@ class Worker(ABC):
 
     def __init__(self, indices: range) -> None:
         self.indices = indices
-        #: The command in flight, and the environments that it is for.
-        self.command: str | None = None
-        self.targets: Sequence[int] = ()
+        #: The command in flight.
+        self.command: Command | None = None
         #: When the worker could begin on it, and whether the worker is still starting up.
         self.since = 0.0
         self.starting = False
-        self.rows: Rows | None = None
+        self.buffer: StepBuffer | None = None
 
-    def submit(self, command: str, targets: Sequence[int], *args: Any) -> None:
-        """Start the shard's method `command`, without waiting."""
-        self._send(command, targets, args)
-        self.command, self.targets, self.since = command, targets, time.monotonic()
+    def submit(self, command: Command) -> None:
+        """Start `command`, without waiting."""
+        self._send(command)
+        self.command, self.since = command, time.monotonic()
 
     @abstractmethod
-    def _send(self, command: str, targets: Sequence[int], args: tuple[Any, ...]) -> None: ...
+    def _send(self, command: Command) -> None: ...
 
     @abstractmethod
     def ready(self, seconds: float) -> bool:
         """Wait up to `seconds`, and return whether `take` would return or raise at once."""
 
     @abstractmethod
-    def take(self) -> Reply:
-        """Return the reply, or raise `WorkerDiedError`."""
+    def take(self, command: Command) -> Reply:
+        """Return the reply to `command`, which is the one in flight, or raise `WorkerLost`."""
 
     @abstractmethod
-    def attach(self, space: Space, rows: Rows) -> None:
-        """Have results arrive in `rows` from now on."""
+    def attach(self, space: Space, buffer: StepBuffer) -> None:
+        """Have results arrive in `buffer` from now on."""
 
     def abort(self) -> str:
         """End a worker that is stuck or dead, and return its stack if that can be had."""
@@ -77,14 +90,14 @@ class Transport(ABC):
     def pin(self, n_shards: int) -> None:  # noqa: B027
         """Give each worker a core of its own, if there is one shard for each core."""
 
-    def start_step(self, workers: Sequence[Any], actions: Any) -> None:
+    def start_step(self, workers: Sequence[Any], actions: Actions) -> None:
         """Give each of its `workers`, which are all that it has, its share of `actions`."""
         for worker in workers:
-            worker.submit("step", worker.indices, actions[worker.indices.start : worker.indices.stop])
+            worker.submit(Step(worker.indices, actions[worker.indices.start : worker.indices.stop]))
 
-    def allocate(self, space: Space, action_space: Space, n_envs: int) -> Rows:
-        """Return the caller's rows, once every worker has been launched."""
-        return Rows(space, n_envs)
+    def allocate(self, space: Space, action_space: Space, n_envs: int) -> StepBuffer:
+        """Return the caller's step buffer, once every worker has been launched."""
+        return StepBuffer(space, n_envs)
 
     @abstractmethod
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
@@ -101,16 +114,15 @@ class InlineWorker(Worker):
     def __init__(self, indices: range, env_fns: Sequence[EnvFn]) -> None:
         super().__init__(indices)
         self.shard = Shard(indices.start, dict(enumerate(env_fns)), remote=False)
-        self._args: tuple[Any, ...] = ()
 
-    def _send(self, command: str, targets: Sequence[int], args: tuple[Any, ...]) -> None:
-        self._args = args
+    def _send(self, command: Command) -> None:
+        pass
 
     def ready(self, seconds: float) -> bool:
         return True
 
-    def take(self) -> Reply:
-        return getattr(self.shard, self.command or "")(self.targets, *self._args)
+    def take(self, command: Command) -> Reply:
+        return self.shard.execute(command)
 
-    def attach(self, space: Space, rows: Rows) -> None:
-        self.shard.rows = rows
+    def attach(self, space: Space, buffer: StepBuffer) -> None:
+        self.shard.buffer = buffer

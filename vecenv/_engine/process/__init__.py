@@ -1,0 +1,1 @@
+"""The transport to worker processes on this machine."""

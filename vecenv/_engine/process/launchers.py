@@ -1,0 +1,220 @@
+"""The three start methods. Each turns one end of a socket pair into a running worker process.
+
+`multiprocessing` is not used for this: it runs the user's script again in every worker, keeps a fork
+server and a resource tracker alive after `close()`, and refuses to work inside a daemon process.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vecenv._engine.caller_state import CallerState
+from vecenv._engine.process.serve import flush_output, serve
+from vecenv._engine.process.template import MESSAGE, RUNNING, run_template
+from vecenv._engine.worker import GRACE_SECONDS
+from vecenv._errors import WorkerDiedError
+from vecenv._types import EnvFn
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_BOOT = (
+    "import sys, signal; signal.signal(signal.SIGINT, lambda *_: None); sys.path[:] = sys.argv[1:]; "
+    "from vecenv._engine.process.launchers import boot; boot()"
+)
+_TEMPLATE_SECONDS = 120.0
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+#: The exit code of a worker whose template died, taking the real one with it.
+UNKNOWN_EXIT = 256
+
+
+class Process:
+    """A worker process, with the methods of `multiprocessing.Process` that scripts use on SB3's."""
+
+    def __init__(self, pid: int, poll: Callable[[], int | None], send_signal: Callable[[int], Any]) -> None:
+        self.pid = pid
+        self._poll, self._send_signal = poll, send_signal
+        self._exitcode: int | None = None
+
+    @property
+    def exitcode(self) -> int | None:
+        if self._exitcode is None:
+            self._exitcode = self._poll()
+        return self._exitcode
+
+    def is_alive(self) -> bool:
+        return self.exitcode is None
+
+    def send_signal(self, signum: int) -> None:
+        if self.is_alive():
+            self._send_signal(signum)
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send_signal(KILL)
+
+    def join(self, timeout: float | None = None) -> None:
+        start = time.monotonic()
+        while self.is_alive() and (timeout is None or time.monotonic() - start < timeout):
+            time.sleep(min(0.05, 5e-4 + (time.monotonic() - start) / 10))
+
+
+def _thread_limits() -> dict[str, str]:
+    return {} if any(name in os.environ for name in _THREAD_LIMITS) else dict.fromkeys(_THREAD_LIMITS, "1")
+
+
+def boot() -> NoReturn:
+    """The entry point of a fresh interpreter."""
+    try:
+        role, source, state = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):
+        os._exit(1)  # the caller went away while starting this process
+    if sys.platform == "win32":
+        sock = socket.fromshare(source)
+    else:
+        sock = socket.socket(fileno=source)
+    sock.set_inheritable(False)
+    state.prepare()
+    (run_template if role == "template" else serve)(sock, state, None)
+    raise AssertionError("neither role returns")
+
+
+class Launcher:
+    """Starts workers by `start_method`. `descriptors` stay open in them."""
+
+    def __init__(self, start_method: str, env_fns: Sequence[EnvFn], descriptors: Sequence[int]) -> None:
+        self._start_method = start_method
+        self._env_fns = env_fns
+        self._descriptors = descriptors
+        self._state = None if start_method == "fork" else CallerState(env_fns)
+        self._template: _Template | None = None
+
+    def pickled_env_fns(self, indices: range) -> dict[int, bytes]:
+        """What a worker must be sent to build `indices`."""
+        return {index: self._state.env_fns[index] for index in indices} if self._state else {}
+
+    def start(self, sock: socket.socket) -> Process:
+        """Start a worker that serves `sock`."""
+        if self._start_method == "spawn":
+            return self._interpreter("worker", sock)
+        if self._template is None or not self._template.process.is_alive():
+            self.close()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = self._interpreter("template", theirs) if self._state else self._fork(ours, theirs)
+            self._template = _Template(ours, process)
+        return self._template.start(sock)
+
+    def close(self) -> None:
+        """End the template, which first ends any worker that is left."""
+        if self._template:
+            self._template.close()
+            self._template = None
+
+    def _interpreter(self, role: str, sock: socket.socket) -> Process:
+        assert self._state
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        child = subprocess.Popen(
+            [sys.executable, *flags, "-c", _BOOT, *self._state.path, str(Path(__file__).parents[3])],
+            stdin=subprocess.PIPE,
+            env={**os.environ, **_thread_limits()},
+            pass_fds=() if sys.platform == "win32" else (sock.fileno(), *self._descriptors),
+        )
+        assert child.stdin
+        source: Any = sock.fileno()
+        if sys.platform == "win32":
+            source = sock.share(child.pid)
+        with suppress(BrokenPipeError), child.stdin:  # its death is reported when it is first asked something
+            pickle.dump((role, source, self._state), child.stdin)
+        return Process(child.pid, child.poll, child.send_signal)
+
+    def _fork(self, ours: socket.socket, theirs: socket.socket) -> Process:
+        if (pid := fork_quietly()) == 0:
+            try:
+                ours.close()
+                if limits := _thread_limits():
+                    os.environ.update(limits)
+                    if "torch" in sys.modules:
+                        sys.modules["torch"].set_num_threads(1)  # its thread pool did not survive the fork
+                run_template(theirs, None, dict(enumerate(self._env_fns)))
+            finally:
+                os._exit(1)
+        return forked_process(pid)
+
+
+def fork_quietly() -> int:
+    """Fork, without repeating buffered output or Python's warning about the threads of torch."""
+    flush_output()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def forked_process(pid: int) -> Process:
+    """The handle on a child of `fork_quietly`."""
+
+    def poll() -> int | None:
+        try:
+            done, status = os.waitpid(pid, os.WNOHANG)
+        except ChildProcessError:
+            return UNKNOWN_EXIT
+        return os.waitstatus_to_exitcode(status) if done else None
+
+    return Process(pid, poll, lambda signum: os.kill(pid, signum))
+
+
+class _Template:
+    """The caller's end of the conversation with a template process."""
+
+    def __init__(self, sock: socket.socket, process: Process) -> None:
+        sock.settimeout(_TEMPLATE_SECONDS)
+        self.process = process
+        self._socket = sock
+        self._number = 0
+        self._lock = threading.RLock()
+
+    def start(self, sock: socket.socket) -> Process:
+        pid, status = self._ask(0, 0, [sock.fileno()])
+        if status == UNKNOWN_EXIT:
+            raise WorkerDiedError(
+                "The process that starts the workers failed; its error, if it had one, is printed above. "
+                'If importing a library crashed it, pass start_method="spawn".'
+            )
+
+        def poll() -> int | None:
+            status = self._ask(pid, 0)[1]
+            return None if status == RUNNING else status
+
+        return Process(pid, poll, lambda signum: self._ask(pid, signum))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        self.process.join(4 * GRACE_SECONDS + 1)
+        self.process.kill()
+        self.process.join(1)
+
+    def _ask(self, pid: int, signum: int, descriptors: Sequence[int] = ()) -> tuple[int, int]:
+        with self._lock, suppress(OSError):
+            self._number += 1
+            request = MESSAGE.pack(self._number, pid, signum)
+            if descriptors:
+                socket.send_fds(self._socket, [request], descriptors)
+            else:
+                self._socket.sendall(request)
+            while data := self._socket.recv(MESSAGE.size):
+                number, pid, status = MESSAGE.unpack(data)
+                if number == self._number:  # others answer requests that Ctrl-C interrupted
+                    return pid, status
+        return pid, UNKNOWN_EXIT

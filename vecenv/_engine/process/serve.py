@@ -1,0 +1,114 @@
+"""The life of a worker process."""
+
+import atexit
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from vecenv._engine.caller_state import CallerState
+from vecenv._engine.process.channel import Channel
+from vecenv._engine.shard import seed_global_generators
+from vecenv._engine.wire import Host
+from vecenv._engine.worker import GRACE_SECONDS
+from vecenv._types import EnvFn
+
+#: Set in a message's number when the worker may spin while it waits for the next one.
+MAY_SPIN = 1 << 31
+_SPIN_SECONDS = 1e-3
+
+
+class _Terminated(BaseException):
+    """Unwinds a stuck environment, so that it still gets its `close()`."""
+
+
+def ignore_signal(*_: Any) -> None:
+    """A handler that does nothing. Unlike `SIG_IGN`, programs that an environment starts do not inherit it."""
+
+
+def flush_output() -> None:
+    """Flush before a fork, which would repeat buffered text, and before `os._exit`, which would drop it."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
+def serve(sock: socket.socket, state: CallerState | None, inherited: Mapping[int, EnvFn] | None) -> NoReturn:
+    """Run commands until the caller hangs up, then close the environments and exit."""
+    host, status = Host(inherited), 0
+    try:
+        try:
+            _set_up_process(sock)
+            if state:
+                state.register()
+            _run_commands(Channel(sock), host)
+        finally:
+            signal.signal(signal.SIGTERM, ignore_signal)
+    except (EOFError, ConnectionError):
+        pass
+    except _Terminated:
+        status = -signal.SIGTERM
+    except SystemExit as request:
+        status = request.code if isinstance(request.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    try:
+        for failure in host.shard.close():
+            traceback.print_exception(failure.error)
+        for child in multiprocessing.active_children():
+            child.terminate()
+            child.join(1)
+        atexit._run_exitfuncs()
+        flush_output()
+        if status < 0:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        os._exit(status & 0xFF)
+
+
+def _run_commands(channel: Channel, host: Host) -> NoReturn:
+    number = 0
+    while True:
+        if message := channel.receive(None, _SPIN_SECONDS if number & MAY_SPIN else 0.0):
+            number, data = message
+            channel.send_all(number, host.execute(data))
+
+
+def _set_up_process(sock: socket.socket) -> None:
+    def terminate(*_: Any) -> NoReturn:
+        raise _Terminated
+
+    def release_in_child() -> None:
+        sock.close()  # or the caller would not notice this process die
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGINT, ignore_signal)  # Ctrl-C is the caller's to handle
+    signal.signal(signal.SIGTERM, terminate)
+    if sys.platform != "win32":
+        # Asked for only when the worker is given up, so the stack may go down the socket as raw text.
+        faulthandler.register(signal.SIGUSR1, sock.fileno(), all_threads=False)
+        os.register_at_fork(after_in_child=release_in_child)
+        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    # A forked worker owns none of the caller's exit handlers or children, and may have children of its own.
+    atexit._clear()
+    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["daemon"] = False  # type: ignore[attr-defined]
+    seed_global_generators(None)
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(2)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    os._exit(1)

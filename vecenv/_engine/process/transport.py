@@ -1,0 +1,128 @@
+"""The transport to worker processes on this machine: results and actions in shared memory, the rest over a socket."""
+
+import logging
+import math
+import mmap
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import Space
+
+from vecenv._engine.placement import usable_cores
+from vecenv._engine.process.channel import wait_for_any
+from vecenv._engine.process.launchers import Launcher
+from vecenv._engine.process.pinning import Pinning
+from vecenv._engine.process.serve import MAY_SPIN
+from vecenv._engine.process.shared_memory import SharedMemory
+from vecenv._engine.process.worker import Pool, ProcessWorker
+from vecenv._engine.protocol import Step
+from vecenv._engine.step_buffer import StepBuffer, shared_size
+from vecenv._engine.wire import SharedStep, encode_command
+from vecenv._engine.worker import CLOSE_SECONDS, GRACE_SECONDS, Transport, Worker
+from vecenv._errors import name_envs
+from vecenv._types import Actions, EnvFn
+
+_log = logging.getLogger("vecenv")
+_SPIN_SECONDS = 1e-3
+# A caller that is away for longer between steps is running a policy, whose threads need the cores.
+_BRIEF_ABSENCE_SECONDS = 250e-6
+
+
+class ProcessTransport(Transport):
+    """The worker processes of one `SubprocVecEnv`."""
+
+    def __init__(self, env_fns: Sequence[EnvFn], start_method: str, timeout: float | None) -> None:
+        self.workers: list[ProcessWorker] = []
+        self._action_room: tuple[mmap.mmap, int] | None = None
+        self._actions: np.ndarray | None = None
+        self._steps: list[tuple[Step, bytes]] = []
+        memory = SharedMemory()
+        try:
+            launcher = Launcher(start_method, env_fns, memory.descriptors)
+        except BaseException:
+            memory.close()
+            raise
+        self._pool = Pool(launcher, memory, CLOSE_SECONDS if timeout is None else timeout)
+
+    def usable_cores(self) -> int:
+        return usable_cores()
+
+    def launch(self, indices: range) -> Worker:
+        self.workers.append(ProcessWorker(indices, self._pool))
+        return self.workers[-1]
+
+    def allocate(self, space: Space, action_space: Space, n_envs: int) -> StepBuffer:
+        # Spinning pays only while it keeps no other process from a core.
+        self._pool.spin = _SPIN_SECONDS if len(self.workers) <= usable_cores() > 1 else 0.0
+        if size := shared_size(space, n_envs):
+            # The actions follow the results. They keep the dtype that they come in, so leave room for the widest.
+            try:
+                memory = self._pool.memory.allocate(size + n_envs * math.prod(action_space.shape or ()) * 8)
+            except OSError as error:
+                _log.warning("No room for %d bytes of shared memory (%s); observations will be pickled.", size, error)
+            else:
+                self._action_room = memory, size
+                return StepBuffer(space, n_envs, memory)
+        return StepBuffer(space, n_envs)
+
+    def pin(self, n_shards: int) -> None:
+        self._pool.pinning = Pinning.for_shards(self.workers, n_shards)
+        # With a core to itself the caller holds on to it, or one of torch's spinning threads moves in.
+        self._pool.polite = not (self._pool.pinning and n_shards > len(self.workers))
+
+    def start_step(self, workers: Sequence[ProcessWorker], actions: Actions) -> None:
+        pool, now = self._pool, time.monotonic()
+        if pool.spin:
+            pool.spin_flag = MAY_SPIN if now - pool.last_reply < _BRIEF_ABSENCE_SECONDS else 0
+        if pool.pinning:
+            pool.pinning.follow_caller()
+        shared = self._actions
+        if (
+            type(actions) is not np.ndarray
+            or shared is None
+            or (actions.shape, actions.dtype) != (shared.shape, shared.dtype)
+        ):
+            shared = self._share_actions(workers, actions)
+            if shared is None:
+                return super().start_step(workers, actions)
+        # The hot path: one copy for all the actions, and a ready-made message for each worker.
+        shared[...] = actions
+        for worker, (step, message) in zip(workers, self._steps):
+            worker.send_encoded(message)
+            worker.command, worker.since = step, now
+
+    def _share_actions(self, workers: Sequence[ProcessWorker], actions: Actions) -> np.ndarray | None:
+        """Lay out the shared memory for actions like these, if they are plain numbers and fit."""
+        if not (self._action_room and type(actions) is np.ndarray and actions.dtype.kind in "biuf"):
+            return None
+        memory, offset = self._action_room
+        if not 0 < actions.nbytes <= len(memory) - offset:
+            return None
+        self._steps = [
+            (Step(w.indices, None), encode_command(SharedStep(w.indices, actions.shape, actions.dtype, offset)))
+            for w in workers
+        ]
+        self._actions = np.ndarray(actions.shape, actions.dtype, memory, offset)
+        return self._actions
+
+    def wait(self, workers: Sequence[ProcessWorker], seconds: float) -> None:
+        wait_for_any([worker.channel for worker in workers], seconds)
+
+    def close(self) -> None:
+        try:
+            start, allowed = time.monotonic(), self._pool.close_seconds
+            for worker in self.workers:
+                worker.channel.close()
+            for worker in self.workers:
+                if worker.unanswered:
+                    worker.process.join(max(start + 0.25 - time.monotonic(), 0))
+                    worker.process.terminate()
+            for worker in self.workers:
+                seconds = min(GRACE_SECONDS, allowed) if worker.unanswered else allowed
+                if worker.finish(start + seconds + 0.25 - time.monotonic()):
+                    _log.warning("Killed the process of %s: not closed after %g s.", name_envs(worker.indices), seconds)
+        finally:
+            self._action_room = self._actions = None
+            self._pool.launcher.close()
+            self._pool.memory.close()

@@ -1,0 +1,159 @@
+"""The caller's handle on one worker process."""
+
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+from gymnasium import Space
+
+from vecenv._engine.process.channel import Channel
+from vecenv._engine.process.launchers import UNKNOWN_EXIT, Launcher, Process
+from vecenv._engine.process.pinning import Pinning, start_own_session
+from vecenv._engine.process.serve import MAY_SPIN
+from vecenv._engine.process.shared_memory import SharedMemory, attach
+from vecenv._engine.protocol import Command, Reply
+from vecenv._engine.step_buffer import StepBuffer
+from vecenv._engine.wire import Attach, Load, decode_reply, encode_command
+from vecenv._engine.worker import ENGINE_FOLDER, GRACE_SECONDS, Worker, WorkerLost
+
+_HINTS = {
+    "SIGKILL": ", which often means that the machine ran out of memory",
+    "SIGSEGV": ", which means a crash in native code",
+    "SIGABRT": ", which means a crash in native code",
+}
+
+
+@dataclass
+class Pool:
+    """What the worker processes of one vector environment have in common."""
+
+    launcher: Launcher
+    memory: SharedMemory
+    close_seconds: float
+    pinning: Pinning | None = None
+    #: For how long a wait spins before it sleeps, and whether it offers the core to others meanwhile.
+    spin: float = 0.0
+    polite: bool = True
+    #: `MAY_SPIN` while the workers may spin too.
+    spin_flag: int = 0
+    last_reply: float = 0.0
+
+
+class ProcessWorker(Worker):
+    """One worker process, and its successors."""
+
+    process: Process
+    channel: Channel
+    _space: Space
+    _reply: bytes | None
+
+    def __init__(self, indices: range, pool: Pool) -> None:
+        super().__init__(indices)
+        self._pool = pool
+        self._start()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self.process = self._pool.launcher.start(theirs)
+            except BaseException:
+                ours.close()
+                raise
+        self.channel = Channel(ours)
+        self._number = self._answered = 0
+        self._gone, self._checked, self.starting = False, 0.0, True
+        self._send(Load(self.indices, self._pool.launcher.pickled_env_fns(self.indices)))
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether the process may be inside an environment's code."""
+        return self._answered != self._number
+
+    def ready(self, seconds: float) -> bool:
+        if self._reply is not None or self._gone:
+            return True
+        try:
+            while message := self.channel.receive(seconds, seconds and self._pool.spin, self._pool.polite):
+                self._answered = message[0]
+                if message[0] == self._number:
+                    self._reply = message[1]
+                    return True
+                self.since, self.starting = time.monotonic(), False
+        except (EOFError, OSError):
+            self._gone = True
+        else:
+            now = time.monotonic()
+            if now - max(self.since, self._checked) > 0.25:
+                self._checked = now
+                # A process that the environment started may keep the socket open after the worker's death.
+                self._gone = not self.process.is_alive()
+        return self._gone
+
+    def take(self, command: Command) -> Reply:
+        data, self._reply = self._reply, None
+        if data is None:
+            self.process.join(0.5)
+            raise _loss(self.process.exitcode)
+        self._pool.last_reply = time.monotonic()
+        return decode_reply(data, command, self.buffer)
+
+    def attach(self, space: Space, buffer: StepBuffer) -> None:
+        self._space, self.buffer = space, buffer
+        handle, pinning = self._pool.memory.handle, self._pool.pinning
+        prepare = start_own_session if pinning and pinning.is_apart(self) else None
+        self._send(Attach(self.indices, space, len(buffer.ends), handle and partial(attach, handle), prepare))
+
+    def abort(self) -> str:
+        stack = ""
+        if not self._gone and sys.platform != "win32":
+            self.process.send_signal(signal.SIGUSR1)
+            stack = self.channel.read_text(0.5)
+        self.channel.close()
+        self.process.terminate()
+        self.finish(1.0)
+        return "\n".join(takewhile(lambda line: not line.startswith(f'  File "{ENGINE_FOLDER}'), stack.splitlines()))
+
+    def relaunch(self) -> None:
+        self.channel.close()
+        self.finish(self._pool.close_seconds)
+        self._start()
+        if self._pool.pinning:
+            self._pool.pinning.apply(self)
+        assert self.buffer
+        self.attach(self._space, self.buffer)
+
+    def _send(self, command: Command) -> None:
+        self.send_encoded(encode_command(command))
+
+    def send_encoded(self, data: bytes) -> None:
+        """Number a command and send it. It supersedes any that is unanswered."""
+        self._number, self._reply = (self._number + 1) % MAY_SPIN | self._pool.spin_flag, None
+        try:
+            self.channel.send(self._number, data)
+        except OSError:
+            self._gone = True
+
+    def finish(self, seconds: float) -> bool:
+        """Wait for the exit, and then force it. Return whether that was needed."""
+        self.process.join(max(seconds, 0))
+        forced = self.process.is_alive()
+        self.process.kill()
+        self.process.join(GRACE_SECONDS)
+        return forced
+
+
+def _loss(code: int | None) -> WorkerLost:
+    if code is None or code == UNKNOWN_EXIT:
+        return WorkerLost("was lost")
+    if code >= 0:
+        return WorkerLost(f"exited with code {code}")
+    with suppress(ValueError):
+        name = signal.Signals(-code).name
+        return WorkerLost(f"was killed by {name}", _HINTS.get(name, ""))
+    return WorkerLost(f"was killed by signal {-code}")

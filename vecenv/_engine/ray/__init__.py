@@ -1,0 +1,1 @@
+"""The transport to actors on a Ray cluster."""

@@ -1,0 +1,136 @@
+"""The arrays that a step's results are written to, one row for each environment."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv._engine.failures import ContractError
+from vecenv._types import EnvIds, Key, Observations
+
+TERMINATED, TRUNCATED = 1, 2
+_ALIGNMENT = 64
+
+
+def _parts(space: spaces.Space) -> dict[Key, spaces.Space]:
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces)
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return {None: space}
+
+
+def _layout(space: spaces.Space, n_envs: int) -> list[tuple[tuple[int, ...], np.dtype]]:
+    """Shapes and dtypes of the observation's parts, the rewards and the end flags."""
+    parts = [
+        ((n_envs,), np.dtype(object))
+        if part.shape is None or part.dtype is None
+        else ((n_envs, *part.shape), np.dtype(part.dtype))
+        for part in _parts(space).values()
+    ]
+    return [*parts, ((n_envs,), np.dtype(np.float64)), ((n_envs,), np.dtype(np.uint8))]
+
+
+def _padded_size(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    return (math.prod(shape) * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+
+
+def shared_size(space: spaces.Space, n_envs: int) -> int | None:
+    """Return the bytes that `StepBuffer` needs, or None if the space has no fixed size."""
+    layout = _layout(space, n_envs)
+    if any(dtype.hasobject for _, dtype in layout):
+        return None
+    return sum(_padded_size(*entry) for entry in layout)
+
+
+class StepBuffer:
+    """Observations, rewards and end flags (`TERMINATED | TRUNCATED`), in private or shared memory.
+
+    Rewards and flags keep more than SB3's float32 and `done`, because the Gymnasium view needs it.
+    """
+
+    def __init__(self, space: spaces.Space, n_envs: int, memory: mmap.mmap | None = None) -> None:
+        self.columns: list[np.ndarray] = []
+        offset = 0
+        for shape, dtype in _layout(space, n_envs):
+            self.columns.append(np.zeros(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory, offset))
+            offset += _padded_size(shape, dtype)
+        *arrays, self.rewards, self.ends = self.columns
+        self.parts = dict(zip(_parts(space), arrays))
+        self._targets = [(key, a, None if a.dtype.hasobject else a.shape[1:]) for key, a in self.parts.items()]
+        self.shared = memory is not None
+        self.is_tuple = isinstance(space, spaces.Tuple)
+        #: The one observation array, or None for a Dict or Tuple.
+        self.array: Any = self.parts.get(None)
+        self._view_lines()
+
+    def _view_lines(self) -> None:
+        #: For vector observations, each row as a memoryview. Assigning to one checks the length and the
+        #: dtype and copies, in a third of the time that NumPy takes for the copy alone.
+        vectors = self.array is not None and self.array.ndim == 2 and self.array.dtype.char in "fdl"
+        self.lines = [row.data for row in self.array] if vectors else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lines": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._view_lines()
+
+    def write(self, index: int, observation: Observations) -> None:
+        """Store one observation, cast to the space's dtype. Nothing is broadcast."""
+        for key, array, shape in self._targets:
+            try:
+                value = observation if key is None else observation[key]
+            except (LookupError, TypeError):
+                raise ContractError(
+                    f"returned an observation without the key {key!r}, which its observation_space has. "
+                    f"Return all of {list(self.parts)}."
+                ) from None
+            if shape is None:
+                array[index] = deepcopy(value)
+            elif type(value) is np.ndarray and value.shape == shape:
+                array[index] = value
+            else:
+                array[index] = _conform(value, shape, key)
+
+    def read(self, indices: EnvIds | int | None = None) -> Observations:
+        """Return the observations of `indices` (default: all; an int gives one) in fresh arrays."""
+        if indices is None and self.array is not None:
+            return self.array.copy()
+        parts = {key: array.copy() if indices is None else array.take(indices, 0) for key, array in self.parts.items()}
+        if self.array is not None:
+            return parts[None]
+        return tuple(parts.values()) if self.is_tuple else parts
+
+    def export(self, indices: Sequence[int], observations_only: bool) -> list[np.ndarray]:
+        """Copy some rows out, for a caller that does not share this memory."""
+        return [column.take(indices, 0) for column in self.columns[: -2 if observations_only else None]]
+
+    def absorb(self, indices: Sequence[int], exported: list[np.ndarray]) -> None:
+        """Store what `export` gave."""
+        for column, values in zip(self.columns, exported):
+            column[indices] = values
+
+
+def _conform(value: object, shape: tuple[int, ...], key: Key) -> np.ndarray:
+    """Accept the right values in another form: a list, or axes of length 1 added or left out."""
+    what = "an observation" if key is None else f"observation[{key!r}]"
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind == "O" and any(item is None for item in array.flat):
+        raise ContractError(f"returned {what} that is not an array of numbers: {value!r:.200}")
+    if array.shape == shape:
+        return array
+    if array.squeeze().shape != tuple(length for length in shape if length != 1):
+        raise ContractError(
+            f"returned {what} of shape {array.shape}, but its observation_space has shape {shape}. "
+            "Correct one of the two."
+        )
+    return array.reshape(shape)

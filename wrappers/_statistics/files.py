@@ -1,0 +1,205 @@
+"""Saved statistics, from SB3 1.x on, Stable Baselines 2 and OpenAI Baselines."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+from vecenv._batches import by_key
+from vecenv._files import BadFileError, naming, read_bytes, replace_file
+from vecenv._types import Key
+from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, Builder, Node, NotAllowedError, parse
+
+NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "on_nonfinite")
+#: The settings of a normalizer, and what files that store none were trained with.
+DEFAULTS = {
+    "training": True,
+    "norm_obs": True,
+    "norm_reward": True,
+    "clip_obs": 10.0,
+    "clip_reward": 10.0,
+    "gamma": 0.99,
+    "epsilon": 1e-8,
+    "norm_obs_keys": None,
+}
+_LIBRARIES = ("stable_baselines3", "stable_baselines", "baselines")
+
+
+def _loaded_subclass(base: type, node: Node) -> type | None:
+    """Find the subclass of `base` that `node` names, among those that the program has already defined."""
+    for kind in base.__subclasses__():
+        if (kind.__module__, kind.__qualname__) == (node.module, node.name):
+            return kind
+        if found := _loaded_subclass(kind, node):
+            return found
+    return None
+
+
+class SavedNormalizer:
+    """The class and the attributes of a pickled `VecNormalize`."""
+
+    def __init__(self, kind: type, state: dict[str, Any]) -> None:
+        self.kind, self.state = kind, state
+
+
+class StatisticsBuilder(Builder):
+    """Allows normalizers, running statistics and spaces. Old Gym's spaces become Gymnasium's."""
+
+    def build_other(self, node: Node) -> Any:
+        package = node.module.partition(".")[0]
+        known = package in _LIBRARIES
+        if node.args is None:
+            return super().build_other(node)
+        if (
+            kind := RunningMeanStd
+            if known and node.name == "RunningMeanStd"
+            else _loaded_subclass(RunningMeanStd, node)
+        ):
+            statistics = object.__new__(kind)
+            vars(statistics).update(self.build(node.state))
+            _check_statistics(statistics)
+            return statistics
+        if (
+            kind := sb3.VecNormalize
+            if known and node.name == "VecNormalize"
+            else _loaded_subclass(sb3.VecNormalize, node)
+        ):
+            return SavedNormalizer(kind, {k: self.build(v) for k, v in node.state.items() if k not in NOT_SAVED})
+        if node.module.startswith(("gym.spaces", "gymnasium.spaces")):
+            return _space(node.name, self._without_generator(node.state))
+        if kind := _loaded_subclass(spaces.Space, node):
+            base = next(base for base in kind.__mro__ if base.__module__.startswith("gymnasium.spaces"))
+            return _space(base.__name__, self._without_generator(node.state))
+        return super().build_other(node)
+
+    def _without_generator(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.build(value) for name, value in state.items() if name not in ("np_random", "_np_random")}
+
+
+def _space(name: str, state: dict[str, Any]) -> spaces.Space:
+    if name == "Box":
+        low, high = state["low"], state["high"]
+        dtype = state.get("dtype", low.dtype)
+        return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
+    if name == "Discrete":
+        return spaces.Discrete(int(state["n"]), start=int(state.get("start", 0)))
+    if name == "MultiDiscrete":
+        return spaces.MultiDiscrete(state["nvec"], state.get("dtype", np.int64), start=state.get("start"))
+    if name == "MultiBinary":
+        return spaces.MultiBinary(state["n"])
+    if name == "Dict":
+        return spaces.Dict(list(state["spaces"].items()))
+    if name == "Tuple":
+        return spaces.Tuple(state["spaces"])
+    return spaces.Space()  # statistics never depend on one of these
+
+
+def _check_statistics(statistics: RunningMeanStd) -> None:
+    mean, var, count = (np.asarray(value) for value in (statistics.mean, statistics.var, statistics.count))
+    if any(part.dtype.kind not in "iuf" for part in (mean, var, count)) or mean.shape != var.shape or count.shape:
+        raise ValueError("its mean, variance and count do not belong together")
+    if not (np.isfinite(mean).all() and np.isfinite(var).all() and (var >= 0).all() and count >= 0):
+        raise ValueError("its statistics hold NaN, infinity or a negative variance")
+
+
+def _is_statistics(value: object) -> bool:
+    parts = value.values() if isinstance(value, dict) else [value]
+    return bool(parts) and all(isinstance(part, RunningMeanStd) for part in parts)
+
+
+def _build(path: Path, data: bytes | None) -> Any:
+    data = read_bytes(path, MAX_BYTES) if data is None else data
+    with naming(path):
+        try:
+            return StatisticsBuilder().build(parse(data))
+        except NotAllowedError as error:
+            raise ValueError(
+                f"{error}. If that is a class of yours, import it first; if you trust the file, SB3's own "
+                "VecNormalize.load opens it"
+            ) from error
+
+
+def read_running_average(path: Path) -> Any:
+    """Read `obs_rms.pkl` or `ret_rms.pkl`."""
+    statistics = _build(path, None)
+    if not _is_statistics(statistics):
+        raise BadFileError(f"{path} cannot be read: it does not hold running statistics.")
+    return statistics
+
+
+def read_normalizer(path: Path, data: bytes | None = None) -> tuple[type, dict[str, Any]]:
+    """Return the class and attributes of a saved normalizer, with today's names and every setting."""
+    saved = _build(path, data)
+    if isinstance(saved, dict) and ("ob_rms" in saved or "obs_rms" in saved):
+        saved = SavedNormalizer(sb3.VecNormalize, saved)
+    elif _is_statistics(saved):
+        saved = SavedNormalizer(sb3.VecNormalize, {"obs_rms": saved})
+    with naming(path):
+        if not isinstance(saved, SavedNormalizer):
+            raise ValueError("it does not hold a VecNormalize or its statistics")
+        state = dict(saved.state)
+        if "ob_rms" in state:  # OpenAI Baselines, where None means "off"
+            names = {"ob_rms": "obs_rms", "clipob": "clip_obs", "cliprew": "clip_reward"}
+            state = {names.get(name, name): value for name, value in state.items()}
+            state.update(norm_obs=state["obs_rms"] is not None, norm_reward=state.get("ret_rms") is not None)
+        state = {**DEFAULTS, **state, "ret_rms": state.get("ret_rms") or RunningMeanStd()}
+        for stale in ("obs_keys", "ret", "old_rews"):
+            state.pop(stale, None)
+        if not isinstance(state["ret_rms"], RunningMeanStd) or np.ndim(state["ret_rms"].mean):
+            raise ValueError("its statistics of returns are damaged")
+        for name in ("clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs", "norm_reward", "training"):
+            if not (isinstance(state[name], int | float | np.number | np.bool_) and state[name] >= 0):
+                raise ValueError(f"its setting {name} is not a number, or is negative")
+        if state["norm_obs"]:
+            if not _is_statistics(state.get("obs_rms")):
+                raise ValueError("it has no statistics of observations")
+            available = list(state["obs_rms"]) if isinstance(state["obs_rms"], dict) else None
+            keys = state["norm_obs_keys"]
+            usable = (
+                available
+                and isinstance(keys, list | tuple)
+                and all(isinstance(k, str) and k in available for k in keys)
+            )
+            state["norm_obs_keys"] = list(keys) if usable else available
+    return saved.kind, state
+
+
+def observation_statistics(state: dict[str, Any]) -> dict[Key, RunningMeanStd]:
+    """Return the statistics in use among a normalizer's attributes, by key; the key is None for a plain array."""
+    return by_key(state["obs_rms"]) if state["norm_obs"] else {}
+
+
+def check_fit(statistics: Any, space: spaces.Space, source: object) -> None:
+    """Raise unless `statistics` are of observations from `space`."""
+    ours: Any = (
+        {k: v.mean.shape for k, v in statistics.items()} if isinstance(statistics, dict) else statistics.mean.shape
+    )
+    theirs: Any = (
+        {key: part.shape for key, part in space.spaces.items()} if isinstance(space, spaces.Dict) else space.shape
+    )
+    both_dicts = isinstance(ours, dict) and isinstance(theirs, dict)
+    if not (ours.items() <= theirs.items() if both_dicts else ours == theirs):
+        raise ShapeError(
+            f"{source} holds statistics of shape {ours}, but the observations have shape {theirs}. They are from "
+            "another environment, or the frame stack was on the other side of VecNormalize."
+        )
+
+
+class ShapeError(BadFileError, AssertionError):
+    """SB3 asserts that the shapes match, and scripts catch that."""
+
+
+def stock_normalizer(state: dict[str, Any]) -> sb3.VecNormalize:
+    """Return SB3's own class with these attributes and no environment: its pickle opens without vecenv."""
+    stock = sb3.VecNormalize.__new__(sb3.VecNormalize)
+    vars(stock).update(state, venv=None, class_attributes={}, returns=None)
+    return stock
+
+
+def write_pickle(path: Path, value: object) -> None:
+    """Replace `path` by the pickle of `value`, or leave it as it was."""
+    replace_file(path, pickle.dumps(value, 4))

@@ -1,0 +1,237 @@
+"""Reads a pickle without importing or calling anything that it names.
+
+The file is first parsed into inert `Node`s. `Builder` then makes objects from those on its allow-list, with
+its own code: not even NumPy's `__setstate__` sees the file's bytes.
+"""
+
+import io
+import math
+import pickletools
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MAX_BYTES = 256 * 2**20
+MAX_OPERATIONS = 500_000
+MAX_DEPTH = 32
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, float, int, list, set)}
+_LITERALS = re.compile(r"(BIN)?INT[12]?|LONG[14]?|(BIN)?FLOAT|(SHORT_)?(BIN)?(UNICODE|STRING|BYTES)8?|BYTEARRAY8")
+
+
+class Node:
+    """A class or function that the pickle names (`args` is None), or the result of calling one."""
+
+    def __init__(self, module: str, name: str, args: tuple[Any, ...] | None = None) -> None:
+        self.module, self.name, self.args = module, name, args
+        self.state: Any = None
+        self.entries: dict[Any, Any] = {}
+        self.elements: list[Any] = []
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+class NotAllowedError(ValueError):
+    """The pickle names a class or function that is not on the allow-list."""
+
+
+def _operations(stream: io.BytesIO, size: int) -> Iterator[tuple[Any, Any, int | None]]:
+    try:
+        yield from pickletools.genops(stream)
+    except ValueError as error:
+        raise ValueError("it is cut short" if stream.tell() >= size else "it is not a pickle, or is damaged") from error
+
+
+def parse(data: bytes) -> Any:
+    """Return the pickle's value, with a `Node` for each object. Raises `ValueError` for a bad one."""
+    stream = io.BytesIO(data)
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+
+    def pop_marked() -> list[Any]:
+        start = marks.pop()
+        items, stack[start:] = stack[start:], []
+        return items
+
+    try:
+        for count, (opcode, argument, _) in enumerate(_operations(stream, len(data))):
+            op = opcode.name
+            if count > MAX_OPERATIONS:
+                raise ValueError(f"it has more than {MAX_OPERATIONS:,} parts")
+            if op in ("PROTO", "FRAME", "READONLY_BUFFER"):
+                pass
+            elif op == "STOP":
+                return stack.pop()
+            elif op == "MARK":
+                marks.append(len(stack))
+            elif op in ("MEMOIZE", "PUT", "BINPUT", "LONG_BINPUT"):
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            elif op in ("GET", "BINGET", "LONG_BINGET"):
+                stack.append(memo[argument])  # type: ignore[index]
+            elif op in _CONSTANTS:
+                stack.append(_CONSTANTS[op])
+            elif _LITERALS.fullmatch(op):
+                stack.append(argument)
+            elif op in ("EMPTY_LIST", "EMPTY_DICT", "LIST", "DICT"):
+                items = [] if op.startswith("EMPTY") else pop_marked()
+                stack.append(items if op.endswith("LIST") else _set_items({}, items))
+            elif op in ("EMPTY_SET", "FROZENSET"):
+                node = Node("builtins", "frozenset" if op == "FROZENSET" else "set", ())
+                node.elements = pop_marked() if op == "FROZENSET" else []
+                stack.append(node)
+            elif op.startswith("TUPLE"):
+                stack.append(tuple(pop_marked() if op == "TUPLE" else [stack.pop() for _ in range(int(op[5]))][::-1]))
+            elif op in ("APPEND", "APPENDS", "ADDITEMS"):
+                items = [stack.pop()] if op == "APPEND" else pop_marked()
+                (stack[-1].elements if isinstance(stack[-1], Node) else stack[-1]).extend(items)
+            elif op in ("SETITEM", "SETITEMS"):
+                items = [stack.pop(-2), stack.pop()] if op == "SETITEM" else pop_marked()
+                _set_items(stack[-1].entries if isinstance(stack[-1], Node) else stack[-1], items)
+            elif op in ("GLOBAL", "STACK_GLOBAL"):
+                module, name = str(argument).split(" ") if op == "GLOBAL" else (stack.pop(-2), stack.pop())
+                if type(module) is not str or type(name) is not str:
+                    raise TypeError("a name is not text")
+                stack.append(Node(module, name))
+            elif op in ("REDUCE", "NEWOBJ"):
+                args, function = stack.pop(), stack.pop()
+                if function.name == "_reconstructor":  # how protocols 0 and 1 spell NEWOBJ
+                    function, args = args[0], ()
+                stack.append(Node(function.module, function.name, tuple(args)))
+            elif op == "BUILD":
+                state = stack.pop()
+                stack[-1].state = state
+                if stack[-1].name == "NumpyArrayWrapper":
+                    stack[-1].elements = [_read_joblib_array(state, stream)]
+            elif op in ("POP", "POP_MARK"):
+                stack.pop() if op == "POP" else pop_marked()
+            else:
+                raise ValueError(f"it uses the pickle operation {op}, which saved statistics and weights do not")
+    except (LookupError, TypeError, AttributeError, OverflowError, DeprecationWarning) as error:
+        raise ValueError("it is not a pickle, or is damaged") from error
+    raise ValueError("it is cut short")
+
+
+def _set_items(target: dict[Any, Any], items: list[Any]) -> dict[Any, Any]:
+    for key, value in zip(items[::2], items[1::2]):
+        # Hashing a nested tuple can take for ever or overflow the C stack.
+        if type(key) is tuple and any(type(part) is tuple for part in key):
+            raise ValueError("it has a nested tuple as a dictionary key")
+        target[key] = value
+    return target
+
+
+def _read_joblib_array(header: dict[str, Any], stream: io.BytesIO) -> np.ndarray:
+    """joblib writes an array's bytes straight after its header, outside the pickle's own grammar."""
+    if header.get("numpy_array_alignment_bytes"):
+        stream.read(stream.read(1)[0])
+    dtype = _dtype(header["dtype"])
+    data = stream.read(min(_count(header["shape"]) * dtype.itemsize, MAX_BYTES))
+    return _array(data, dtype, header["shape"], header["order"] == "F")
+
+
+def _dtype(node: Any) -> np.dtype:
+    code = node.args[0]
+    if node.name != "dtype" or not re.fullmatch(r"b1|[iu][1248]|f[248]", code):
+        raise ValueError("it holds an array of something other than numbers")
+    return np.dtype((">" if node.state and node.state[1] == ">" else "<") + code)
+
+
+def _count(shape: Any) -> int:
+    if len(shape) > 32 or any(type(length) is not int or not 0 <= length < 2**32 for length in shape):
+        raise ValueError("it holds an array with an impossible shape")
+    return math.prod(shape)
+
+
+def _array(data: Any, dtype: np.dtype, shape: Any, fortran: bool) -> np.ndarray:
+    if isinstance(data, Node) and data.name in ("encode", "bytes"):  # how protocol 2 spells bytes
+        data = data.args[0] if data.args else b""
+    data = data.encode("latin1") if type(data) is str else data
+    if len(data) != _count(shape) * dtype.itemsize:
+        raise ValueError("it is cut short, or holds an array whose size does not match its shape")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="), "C")
+
+
+class Builder:
+    """Turns parsed values into plain data and arrays. A subclass adds to the allow-list in `build_other`."""
+
+    def __init__(self) -> None:
+        self._built: dict[int, Any] = {}
+        self._keep: list[Any] = []
+        self._depth = 0
+        self._bytes = 0
+
+    def build(self, value: Any) -> Any:
+        """Return what `value` stands for. Raises `ValueError` if that is not allowed."""
+        if not isinstance(value, Node | dict | list | tuple):
+            return value
+        if id(value) not in self._built:
+            self._depth += 1
+            if self._depth > MAX_DEPTH:
+                raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+            try:
+                self._keep.append(value)
+                self._built[id(value)] = built = self._build(value)
+            except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError) as error:
+                raise ValueError(f"its {value if isinstance(value, Node) else 'data'} is damaged") from error
+            self._depth -= 1
+            self._bytes += built.nbytes if isinstance(built, np.ndarray) else 0
+            if self._bytes > MAX_BYTES:
+                raise ValueError(f"its arrays are larger than {MAX_BYTES // 2**20} MiB")
+        return self._built[id(value)]
+
+    def build_other(self, node: Node) -> Any:
+        """Build an object that is neither a container nor NumPy's."""
+        raise NotAllowedError(f"it names {node}, which is not on the allow-list")
+
+    def _build(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.build(key): self.build(item) for key, item in value.items()}
+        if not isinstance(value, Node):
+            return type(value)(self.build(item) for item in value)
+        package, args = value.module.partition(".")[0], value.args
+        if args is None:
+            return self.build_other(value)
+        if value.name == "NumpyArrayWrapper":
+            return value.elements[0]
+        if package == "numpy":
+            if value.name == "_reconstruct":
+                _, shape, dtype, fortran, data = value.state
+                return _array(data, _dtype(dtype), shape, fortran)
+            if value.name == "_frombuffer":
+                return _array(args[0], _dtype(args[1]), args[2], args[3] == "F")
+            if value.name == "scalar":
+                return _array(args[1], _dtype(args[0]), (), False)[()]
+            if value.name == "dtype":
+                return _dtype(value)
+            if value.module.startswith("numpy.random") and value.name.endswith("_ctor"):
+                return _generator(self, value)
+        if (name := str(value).replace("__builtin__", "builtins")) in ("builtins.set", "builtins.frozenset"):
+            members = _set_items({}, [x for member in [*(args or [[]])[0], *value.elements] for x in (member, None)])
+            return (set if value.name == "set" else frozenset)(self.build(members))
+        if name == "collections.OrderedDict":
+            return OrderedDict(self.build(_set_items(value.entries, [x for pair in (args or [[]])[0] for x in pair])))
+        if name == "collections.defaultdict" and args and str(args[0]) in _FACTORIES:
+            return defaultdict(_FACTORIES[str(args[0])], self.build(value.entries))
+        if name == "collections.deque":
+            return deque(self.build(value.elements), *self.build(args[1:]))
+        if name == "collections.Counter" and isinstance(args[0], dict):
+            return Counter(self.build(args[0]))
+        if package == "pathlib" and value.name.endswith("Path"):
+            return Path(*self.build(args))
+        return self.build_other(value)
+
+
+def _generator(builder: Builder, node: Node) -> np.random.Generator:
+    """NumPy 2 keeps the state, beside the seed, in the bit generator. NumPy 1 keeps it in the generator."""
+    state = builder.build(node.state or (node.args or ())[0].state[0])
+    if state["bit_generator"] != "PCG64" or node.name != "__generator_ctor":
+        return builder.build_other(node)
+    generator = np.random.default_rng()
+    generator.bit_generator.state = state
+    return generator

@@ -1,0 +1,83 @@
+"""Normalization by saved or live statistics."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from torch import Tensor
+
+from vecenv._types import Key, Observations
+from vecenv.wrappers._statistics.files import DEFAULTS, check_fit, observation_statistics
+from vecenv.wrappers._transforms.base import Entry, Tensors, Transform
+from vecenv.wrappers._transforms.stack import space_parts
+
+
+@dataclasses.dataclass(eq=False)
+class Normalize(Transform):
+    """Its arithmetic is `layer`'s own, so that a subclass's formula and the latest statistics are what is applied."""
+
+    kind = "normalize"
+    #: The normalizer's settings and statistics, and where they came from.
+    state: dict[str, Any]
+    source: object = "The model's VecNormalize"
+    layer: sb3.VecNormalize | None = None
+
+    @classmethod
+    def of(cls, layer: sb3.VecEnv) -> "Normalize | None":
+        if not isinstance(layer, sb3.VecNormalize):
+            return None
+        names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite")
+        return cls({**DEFAULTS, **{name: value for name, value in vars(layer).items() if name in names}}, layer=layer)
+
+    @classmethod
+    def from_entry(cls, entry: Entry) -> "Normalize":
+        """The reader of the checkpoint has put what the entry's file holds under "state"."""
+        return cls({**entry["state"], "on_nonfinite": entry["on_nonfinite"]}, entry["file"])
+
+    def entry(self) -> Entry:
+        settings = {key: np.asarray(self.state[key]).tolist() for key in DEFAULTS}
+        settings = {key: str(value) if value == np.inf else value for key, value in settings.items()}
+        return {"type": self.kind, **settings, "on_nonfinite": self.state.get("on_nonfinite", "raise")}
+
+    def __str__(self) -> str:
+        return "VecNormalize"
+
+    def __eq__(self, other: object) -> bool:
+        ours = self.statistics
+        return isinstance(other, Normalize) and all(
+            key in ours and np.array_equal(ours[key].mean, part.mean) for key, part in other.statistics.items()
+        )
+
+    @property
+    def statistics(self) -> dict[Key, RunningMeanStd]:
+        return observation_statistics(self.state)
+
+    @property
+    def affects_policy(self) -> bool:
+        return bool(self.state["norm_obs"])
+
+    def output_space(self, space: Space) -> Space:
+        if self.affects_policy:
+            check_fit(self.state["obs_rms"], space, self.source)
+        parts, clip = dict(space_parts(space)), self.state["clip_obs"]
+        for key in self.statistics:
+            if is_image_space(parts[key]):
+                parts[key] = spaces.Box(-clip, clip, parts[key].shape, np.float32)
+        return parts[None] if None in parts else spaces.Dict(list(parts.items()))
+
+    def apply(self, observations: Observations) -> Observations:
+        assert self.layer
+        return self.layer.normalize_obs(observations)
+
+    def onnx(self, parts: Tensors, histories: Tensors, starts: Tensor | None) -> Tensors:
+        parts, clip = dict(parts), self.state["clip_obs"]
+        for key, statistics in self.statistics.items():
+            mean, std = torch.tensor(statistics.mean), torch.tensor(np.sqrt(statistics.var + self.state["epsilon"]))
+            # Rounding to float32 and clipping commute, and onnxruntime clips float32 on every platform.
+            parts[key] = ((parts[key].double() - mean) / std).float().clamp(-clip, clip)
+        return parts
