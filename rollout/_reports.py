@@ -42,10 +42,8 @@ def add_returns(summary: Summary, returns: list[float]) -> None:
     if returns:
         mean, var = (summary.return_mean, summary.return_std**2) if summary.episodes else (0.0, 0.0)
         so_far = SimpleNamespace(mean=mean, var=var, count=summary.episodes)
-        summary.return_mean, var, summary.episodes = merged(
-            so_far, float(np.mean(returns)), float(np.var(returns)), len(returns)
-        )
-        summary.return_std = math.sqrt(var)
+        summary.return_mean, var, count = merged(so_far, float(np.mean(returns)), float(np.var(returns)), len(returns))
+        summary.return_std, summary.episodes = math.sqrt(var), int(count)
 
 
 @dataclasses.dataclass

@@ -60,7 +60,7 @@ def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryI
         "observation_space": space_to_json(pipeline.observation_space),
         "action_space": space_to_json(pipeline.action_space),
     }
-    venv: Any = SpacesOnly(*map(space_from_json, described.values()))
+    venv: Any = SpacesOnly(space_from_json(described["observation_space"]), space_from_json(described["action_space"]))
     for transform in pipeline.transforms:
         venv, entry = wrap(venv, [transform]), transform.entry()
         if isinstance(transform, Normalize):

@@ -73,7 +73,7 @@ class Recipe:
 
 def _declares_render_mode(env_id: str) -> bool:
     with suppress(gym.error.Error, ValueError, TypeError):  # an id without its version, or no signature
-        creator = gym.spec(env_id.rpartition(":")[2]).entry_point
+        creator: Any = gym.spec(env_id.rpartition(":")[2]).entry_point
         creator = gym.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
         return creator is not None and "render_mode" in inspect.signature(creator).parameters
     return False

@@ -30,7 +30,7 @@ def inspect(path: str, json: bool) -> None:
     """Describe a saved agent, without running any code in it."""
     agent = read_agent(path)
     pipeline = agent.pipeline
-    statistics = {}
+    statistics: dict[str, Any] = {}
     for normalizer in pipeline.normalizers:
         statistics |= {
             "obs_rms" if key is None else f"obs_rms.{key}": rms for key, rms in normalizer.statistics.items()

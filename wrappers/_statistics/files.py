@@ -31,7 +31,8 @@ _LIBRARIES = ("stable_baselines3", "stable_baselines", "baselines")
 
 def _loaded_subclass(base: type, node: Node) -> type | None:
     """Find the subclass of `base` that `node` names, among those that the program has already defined."""
-    for kind in base.__subclasses__():
+    kinds: list[type] = base.__subclasses__()
+    for kind in kinds:
         if (kind.__module__, kind.__qualname__) == (node.module, node.name):
             return kind
         if found := _loaded_subclass(kind, node):
@@ -54,12 +55,13 @@ class StatisticsBuilder(Builder):
         known = package in _LIBRARIES
         if node.args is None:
             return super().build_other(node)
+        kind: Any
         if (
             kind := RunningMeanStd
             if known and node.name == "RunningMeanStd"
             else _loaded_subclass(RunningMeanStd, node)
         ):
-            statistics = object.__new__(kind)
+            statistics: Any = object.__new__(kind)
             vars(statistics).update(self.build(node.state))
             _check_statistics(statistics)
             return statistics

@@ -73,7 +73,7 @@ def parse(data: bytes) -> Any:
             elif op in ("MEMOIZE", "PUT", "BINPUT", "LONG_BINPUT"):
                 memo[len(memo) if argument is None else argument] = stack[-1]
             elif op in ("GET", "BINGET", "LONG_BINGET"):
-                stack.append(memo[argument])  # type: ignore[index]
+                stack.append(memo[argument])
             elif op in _CONSTANTS:
                 stack.append(_CONSTANTS[op])
             elif _LITERALS.fullmatch(op):

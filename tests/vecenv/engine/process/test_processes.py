@@ -39,7 +39,7 @@ def _alive(processes):
 def test_auto_packs_only_known_environments():
     def workers(env_fns):
         with vecenv.SubprocVecEnv(env_fns, "fork") as venv:
-            return venv._worker_indices()
+            return [*map(venv._scheduler.workers.index, venv._scheduler.owners)]
 
     many = 2 * usable_cores()
     assert len(set(workers([envs.cartpole] * many))) == usable_cores()
