@@ -14,7 +14,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vecenv._files import BadFileError, check_start, move, naming, read_bytes, replace_file, write_durably
+from vecenv._errors import warn
+from vecenv._files import (
+    BadFileError,
+    check_start,
+    move,
+    naming,
+    open_file,
+    read_bytes,
+    remove,
+    replace_file,
+    write_durably,
+)
 
 MANIFEST, MODEL, STATISTICS, REPLAY_BUFFER = "manifest.json", "model.pkl", "vec_normalize.pkl", "replay_buffer.pkl"
 FORMAT, VERSION = "vecenv-checkpoint", 1
@@ -86,7 +97,7 @@ def write_folder(
         for name, content in files.items():
             draft = _staged(folder, name, uuid.uuid4().hex)
             write_durably(draft, content)
-            with open(draft, "rb") as file:
+            with open_file(draft) as file:
                 entries[name] = {"sha256": _checksum(file), "size": draft.stat().st_size}
             move(draft, _staged(folder, name, entries[name]["sha256"]))
         whole = {"format": FORMAT, "format_version": VERSION, **manifest, "files": entries}
@@ -96,10 +107,15 @@ def write_folder(
             _remove_staged(folder)
         raise
     for name, entry in entries.items():
-        move(_staged(folder, name, entry["sha256"]), folder / name)
+        try:
+            move(_staged(folder, name, entry["sha256"]), folder / name)
+        except PermissionError:
+            warn(
+                f"Another program holds {folder / name} open. vecenv loads the new checkpoint; others see the old file."
+            )
     for name in previous:
         if name not in entries:
-            (folder / name).unlink(missing_ok=True)
+            remove(folder / name)
     _remove_staged(folder)
 
 
@@ -110,14 +126,14 @@ def _remove_staged(folder: Path) -> None:
         needed = {_staged(folder, name, entry["sha256"]) for name, entry in read_manifest(folder)["files"].items()}
     for path in folder.iterdir():
         if _STAGED.fullmatch(path.name) and path not in needed:
-            path.unlink(missing_ok=True)
+            remove(path)
 
 
 def remove_folder(folder: Path) -> None:
     """Delete a checkpoint, and its folder unless other files are in it."""
     names = list(read_manifest(folder)["files"])
     for name in [*names, MANIFEST]:  # the manifest last: until then it reports the others as missing
-        (folder / name).unlink(missing_ok=True)
+        remove(folder / name)
     _remove_staged(folder)
     with suppress(OSError):
         folder.rmdir()
@@ -148,11 +164,11 @@ def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitSt
     path = folder / name
     # The staged copy first: the other order could miss a file that is being moved into place.
     with suppress(FileNotFoundError):
-        file = stack.enter_context(open(_staged(folder, name, entry["sha256"]), "rb"))  # noqa: SIM115
+        file = stack.enter_context(open_file(_staged(folder, name, entry["sha256"])))
         if _checksum(file) == entry["sha256"]:
             return file
     try:
-        file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        file = stack.enter_context(open_file(path))
     except FileNotFoundError:
         raise FileNotFoundError(f"{path} is missing, though {MANIFEST} lists it. Copy the whole folder.") from None
     with naming(path):

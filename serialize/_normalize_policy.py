@@ -18,6 +18,7 @@ from vecenv.serialize._lean.policy import RecurrentState
 from vecenv.serialize._pipeline import training_chain
 from vecenv.serialize._reading import read_agent
 from vecenv.serialize._spaces import shape_of
+from vecenv.wrappers._layer import is_layer
 from vecenv.wrappers._transforms.base import State, Transform, initial_states
 from vecenv.wrappers._transforms.normalize import Normalize
 
@@ -39,7 +40,7 @@ class NormalizePolicy:
         self.observation_space: spaces.Space = members[0].observation_space
         self.action_space: spaces.Space = getattr(policy, "action_space", members[-1].action_space)
         self._transforms: list[Transform] = []
-        for layer in (member for member in members if isinstance(member, sb3.VecEnvWrapper)):
+        for layer in filter(is_layer, members):
             transform = Normalize.of(layer) or transform_of(layer)  # even a subclass's formula can be called here
             if transform.replayable:
                 self._transforms += [transform] * (transform.affects_policy or isinstance(transform, Normalize))

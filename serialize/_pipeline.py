@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from vecenv._errors import warn
 from vecenv.serialize._layer_kinds import Custom, Passive, transform_of, wrap
 from vecenv.serialize._spaces import SpacesOnly, shape_of
-from vecenv.wrappers._layer import chain
+from vecenv.wrappers._layer import chain, is_layer
 from vecenv.wrappers._transforms.base import Transform
 from vecenv.wrappers._transforms.normalize import Normalize
 
@@ -26,7 +26,7 @@ class Pipeline:
     @classmethod
     def of(cls, members: list[Any]) -> "Pipeline":
         """Record a backend and its layers."""
-        layers = [member for member in members if isinstance(member, sb3.VecEnvWrapper)]  # unpickled, it has no backend
+        layers = filter(is_layer, members)  # unpickled, it has no backend
         return cls(members[0].observation_space, members[-1].action_space, list(map(transform_of, layers)))
 
     def __str__(self) -> str:

@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from vecenv import _isolation
 from vecenv._batches import by_key, map_arrays, stack
+from vecenv._isolation import run_isolated
+from vecenv._platform import LINUX
 from vecenv._types import Actions, Observations
 from vecenv.serialize._lean.stock import generators_kept
 from vecenv.serialize._spaces import SpacesOnly
@@ -63,8 +64,8 @@ def differs(layer: VecEnvWrapper, build_reference: Callable[[VecEnv], VecEnv]) -
                 return True
         return False
 
-    if _isolation.AVAILABLE:
-        return _isolation.run_isolated(lambda: compare(vars(layer)))
+    if LINUX:
+        return run_isolated(lambda: compare(vars(layer)))
     with generators_kept(), suppress(Exception):
         return compare(copy.deepcopy({k: v for k, v in vars(layer).items() if k not in ("venv", "class_attributes")}))
     return None

@@ -87,7 +87,7 @@ def stuck_in_the_simulator():
 
 FAULTS = {
     "raise": lambda: (_ for _ in ()).throw(ValueError("joint out of range")),
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "kill": lambda: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM)),
     "exit": lambda: os._exit(3),
     "hang": stuck_in_the_simulator,
 }

@@ -130,7 +130,7 @@ class Backend(VecEnv):
     def _checked(self, actions: Actions) -> Actions:
         """Return one action for each environment, or raise if a step cannot be taken now."""
         scheduler = self._scheduler
-        if self.closed or scheduler.expected or scheduler.out_of_step:
+        if self.closed or scheduler.expected or scheduler.out_of_step or scheduler.interrupted:
             self._check_can_step("step", scheduler.everyone)
         if type(actions) is np.ndarray and actions.ndim and len(actions) == self.num_envs:
             return actions
@@ -238,9 +238,12 @@ class Backend(VecEnv):
         scheduler.check_alive(scheduler.workers)
         if scheduler.out_of_step:
             raise RuntimeError(
-                "An earlier step or reset failed or was interrupted, and its results are lost. "
+                "An earlier step failed, or a reset did not finish, and its results are lost. "
                 f"Call reset() before the next {method}()."
             )
+        if scheduler.interrupted:
+            scheduler.interrupted = False
+            warn("A step was interrupted and its results are lost, so some environments may be one step ahead.")
         if busy := [index for index in indices if index in scheduler.expected]:
             finish = "step_wait()" if self.waiting else "recv()"
             raise RuntimeError(f"{method}() was called with a step pending in {name_envs(busy)}. Call {finish} first.")

@@ -7,7 +7,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+_PATIENCE_SECONDS = 10.0 if os.name == "nt" else 0.0
+_T = TypeVar("_T")
 
 
 class BadFileError(ValueError):
@@ -33,12 +36,34 @@ def check_start(start: bytes) -> None:
         raise ValueError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`")
 
 
+def patiently(action: Callable[..., _T], *args: object, **kwargs: object) -> _T:
+    """Open, rename or delete a file. Windows refuses for as long as a reader or a virus scanner has it open."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return action(*args, **kwargs)
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.003)
+
+
+def open_file(path: Path) -> BinaryIO:
+    """Open for reading."""
+    return open(path, "rb") if path.is_dir() else patiently(lambda: open(path, "rb"))
+
+
+def remove(path: Path) -> None:
+    """Delete a file, if it is there."""
+    patiently(path.unlink, missing_ok=True)
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     """Return the content of a file of at most `limit` bytes."""
-    with naming(path), open(path, "rb") as file:
+    with naming(path), open_file(path) as file:
         if os.fstat(file.fileno()).st_size > limit:
             raise ValueError(f"it is larger than the limit of {limit / 2**20:g} MiB")
-        data = file.read(limit)
+        data = file.read()
         check_start(data[:100])
     return data
 
@@ -57,14 +82,7 @@ def write_durably(path: Path, content: bytes | Callable[[BinaryIO], object]) -> 
 
 def move(source: Path, target: Path) -> None:
     """Rename over `target` in one step, and get the new name onto the disk."""
-    for attempts_left in range(20 if os.name == "nt" else 0, -1, -1):
-        try:
-            os.replace(source, target)
-            break
-        except PermissionError:  # Windows refuses while a reader has the file open
-            if not attempts_left:
-                raise
-            time.sleep(0.1)
+    patiently(os.replace, source, target)
     with suppress(OSError):  # folders cannot be opened everywhere
         folder = os.open(target.parent, os.O_RDONLY)
         try:
@@ -83,4 +101,4 @@ def replace_file(path: Path, content: bytes | Callable[[BinaryIO], object]) -> N
     except FileNotFoundError as error:
         raise FileNotFoundError(error.errno, error.strerror, str(path)) from None
     finally:
-        staged.unlink(missing_ok=True)
+        remove(staged)

@@ -16,7 +16,6 @@ from typing import TypeVar
 
 from vecenv._engine.process.launchers import fork_quietly, forked_process
 
-AVAILABLE = sys.platform == "linux"
 _DEADLINE_SECONDS = 2.0
 _OUTSIDE = ("os.", "shutil.", "socket.", "subprocess.", "signal.", "fcntl.", "resource.", "sqlite3.", "tempfile.")
 _HARMLESS = ("os.listdir", "os.scandir")

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import gymnasium as gym
 
-from vecenv import _isolation
+from vecenv._isolation import run_isolated
+from vecenv._platform import LINUX
 
 _BUDGET_SECONDS = 0.05
 
@@ -23,9 +24,9 @@ class StepCost(NamedTuple):
 
 def rehearse(env: gym.Env) -> StepCost | None:
     """Return what a step of `env` costs, or None if that cannot be found out safely."""
-    if not _isolation.AVAILABLE or env.render_mode == "human":
+    if not LINUX or env.render_mode == "human":
         return None
-    return _isolation.run_isolated(lambda: _time_steps(env))
+    return run_isolated(lambda: _time_steps(env))
 
 
 def _time_steps(env: gym.Env) -> StepCost:

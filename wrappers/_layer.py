@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
@@ -26,8 +26,13 @@ def chain(venv: VecEnv | None) -> list[Any]:
     members = []
     while venv is not None:
         members.append(venv)
-        venv = venv.venv if isinstance(venv, VecEnvWrapper) else None
+        venv = venv.venv if is_layer(venv) else None
     return members[::-1]
+
+
+def is_layer(venv: VecEnv) -> TypeGuard[VecEnvWrapper]:
+    """False for a backend, also one like SuperSuit's: a `VecEnvWrapper` around another library's vector."""
+    return isinstance(venv, VecEnvWrapper) and isinstance(venv.venv, VecEnv | None)
 
 
 @cache
@@ -77,7 +82,7 @@ class Layer(VecEnvWrapper):
     @property
     def reset_infos(self) -> list[Info]:
         """The info of each environment's latest reset."""
-        return [] if self.venv is None else self.unwrapped.reset_infos
+        return [] if self.venv is None else chain(self)[0].reset_infos
 
     @reset_infos.setter
     def reset_infos(self, _: list[Info]) -> None:
@@ -114,6 +119,13 @@ class Layer(VecEnvWrapper):
         """Return the steps that are ready, transformed; see the backend's `recv`."""
         *step, env_ids = recv(self.venv, min_ready, timeout)
         return *self.transform_step(StepBatch._make(step), env_ids), env_ids
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if vars(self).get("venv") is None:  # a copy or an unpickled layer, in which SB3's search never ends
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}, and wraps nothing")
+            return super().__getattr__(name)
 
     def __enter__(self: _Self) -> _Self:
         return self

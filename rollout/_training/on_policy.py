@@ -97,8 +97,10 @@ class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
             elif small_batch and in_halves:
                 env.step_async(clipped_actions)
-                [(values, log_probs)] = _computed([scores], small_batch)  # while the workers step
-                new_obs, rewards, dones, infos = env.step_wait()
+                try:
+                    [(values, log_probs)] = _computed([scores], small_batch)  # while the workers step
+                finally:
+                    new_obs, rewards, dones, infos = env.step_wait()
             else:
                 [(values, log_probs)] = _computed([scores], small_batch)
                 new_obs, rewards, dones, infos = env.step(clipped_actions)

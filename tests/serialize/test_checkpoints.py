@@ -108,6 +108,7 @@ def test_a_full_disk_at_any_file_operation_leaves_one_whole_checkpoint(models, t
     assert next(operations) < 30  # so every operation had its turn
 
 
+@pytest.mark.quick
 def test_a_reader_during_saves_gets_one_or_the_other(models, tmp_path):
     save_stable_model(tmp_path, models[0])
     writer = threading.Thread(target=lambda: [save_stable_model(tmp_path, models[number % 3]) for number in range(90)])
@@ -179,6 +180,7 @@ def test_a_manifest_saved_by_another_editor_reads_the_same(models, encoding, tmp
     assert _which(tmp_path, models) == 0
 
 
+@pytest.mark.quick
 def test_format_version_1_still_opens():
     folder = ROOT / "tests/fixtures/checkpoint_v1"
     recorded = np.load(folder.with_suffix(".npz"))
@@ -222,6 +224,7 @@ def test_an_evaluation_environment_is_frozen_with_raw_rewards(models, tmp_path):
 
 
 @pytest.mark.parametrize(("layers", "space"), [("normalize, stride", "vector"), ("stack, some keys", "dict")])
+@pytest.mark.quick
 def test_resuming_keeps_the_step_count_optimizer_and_statistics(layers, space, tmp_path):
     save_stable_model(tmp_path, before := trained(layers=layers, space=space))
     after = load_model(tmp_path, bare_env("PPO", space, 4), algorithm=AsyncPPO)
@@ -241,6 +244,7 @@ def test_resuming_keeps_the_step_count_optimizer_and_statistics(layers, space, t
 
 
 @pytest.mark.parametrize("n_envs", [1, 2, 4])
+@pytest.mark.quick
 def test_resuming_with_the_replay_buffer_on_any_number_of_environments(n_envs, tmp_path):
     before = trained("TD3", "normalize, stride", action_noise=NormalActionNoise(np.zeros(2), np.ones(2)))
     save_stable_model(tmp_path, before, replay_buffer=True)

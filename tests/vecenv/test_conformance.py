@@ -31,10 +31,13 @@ REAL = {
     "Dict": partial(Sampled, envs.DICT),
     "Tuple": partial(Sampled, envs.TUPLE),
 }
+NEEDS = {"HalfCheetah": "mujoco", "Pong": "ale_py"}
 
 
+@on("dummy", "subproc", "packed", "caller", "auto", "ray")
 @pytest.mark.parametrize("name", REAL)
 def test_steps_equal_sb3s(backend, name):
+    pytest.importorskip(NEEDS.get(name, "gymnasium"))
     ours, theirs = backend([REAL[name]] * 3), sb3.DummyVecEnv([REAL[name]] * 3)
     assert_same(play(ours, 45), play(theirs, 45))
     assert_same(ours.reset_infos, theirs.reset_infos)
@@ -114,6 +117,7 @@ def test_a_space_of_no_fixed_size_is_pickled(backend):
         assert_same({key: batch[key][1] for key in wanted}, wanted)
 
 
+@pytest.mark.quick
 def test_attributes_and_methods(backend):
     venv = backend([Counter, lambda: envs.Jittery(Counter()), Counter])
     assert isinstance(venv, sb3.DummyVecEnv | sb3.SubprocVecEnv)
@@ -135,6 +139,7 @@ def test_attributes_and_methods(backend):
     assert venv.step([0, 0, 0])[0].tolist() == [[1, 1, 1]] * 3  # before any reset, as SB3 allows
 
 
+@pytest.mark.quick
 def test_seeds_and_options_apply_at_the_next_reset_once(backend):
     class NoOptions(Counter):
         def reset(self, seed=None):
@@ -161,6 +166,7 @@ def test_rendering_equals_sb3s(backend):
     )
 
 
+@pytest.mark.quick
 def test_an_env_may_reuse_its_array_and_info(backend):
     class Reusing(Counter):
         def __init__(self):
@@ -338,6 +344,7 @@ def test_a_slow_environment_holds_up_no_other(backend, tmp_path):
     assert venv.recv()[4].tolist() == [0]
 
 
+@pytest.mark.quick
 def test_make_vec_env_equals_sb3s(backend, tmp_path):
     arguments = ("CartPole-v1", 3, 5, 2, str(tmp_path), partial(gym.wrappers.TimeLimit, max_episode_steps=9))
     theirs, ours = make_vec_env(*arguments), vecenv.make_vec_env(*arguments, vec_env_cls=backend)

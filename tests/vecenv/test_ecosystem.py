@@ -37,6 +37,7 @@ def _train(algorithm, venv, library):
     return weights_of(algorithm(venv, seed=1).learn(250)), statistics_of(venv)
 
 
+@on("dummy", "subproc", "packed", "caller", "auto", "ray")
 @pytest.mark.parametrize("name", _RUNS)
 def test_a_seed_trains_to_sb3s_weights(backend, name):
     algorithm, env_fn = _RUNS[name]

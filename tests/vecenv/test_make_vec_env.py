@@ -9,6 +9,7 @@ import pytest
 
 import vecenv
 from tests import envs
+from tests.conftest import linux_only
 from tests.envs import Counter
 from tests.oracle import assert_same, play
 from vecenv._auto import choose
@@ -43,6 +44,7 @@ def test_auto_builds_nothing_extra_and_disturbs_nothing(delay, n_envs, n_workers
     assert f"auto: {type(venv).__name__}" in caplog.text
 
 
+@pytest.mark.quick
 def test_auto_on_a_known_environment_equals_dummy():
     with vecenv.make_vec_env("CartPole-v1", 16, vec_env_cls="auto") as venv:
         assert_same(play(venv, 30), play(vecenv.make_vec_env("CartPole-v1", 16), 30))
@@ -72,6 +74,7 @@ def test_the_choice(n_envs, cores, cost, known, n_workers):
     assert choose(n_envs, cores, cost, known, 1000)[0] == n_workers
 
 
+@linux_only
 def test_a_rehearsal_cannot_reach_outside(tmp_path):
     (tmp_path / "keep").touch()
     ours, theirs = socket.socketpair()

@@ -118,6 +118,7 @@ def test_statistics_of_any_batch_equal_sb3s(arithmetic, n_rows, shape, dtype, se
 
 @pytest.mark.parametrize(("n_stack", "n_offset"), [(1, 3), (3, 1), (3, 2), (2, 5)])
 @pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.quick
 def test_a_stride_picks_every_kth_frame(n_stack, n_offset, order):
     env_fn = partial(Sampled, spaces.Box(1, 2, (2, 3)), length=8)
     raw = play(vecenv.DummyVecEnv([env_fn]), 20)
@@ -147,6 +148,7 @@ def test_reset_infos_pass_through_every_layer():
     assert venv.reset_infos == [{"level": 7}]
 
 
+@pytest.mark.quick
 def test_edits_from_outside_take_effect_at_once(arithmetic):
     outcomes = []
     for library in (vecenv, sb3):
@@ -217,6 +219,7 @@ def trained():
     return venv
 
 
+@pytest.mark.quick
 def test_saved_statistics_open_in_either_library(trained, tmp_path):
     trained.save(tmp_path / "ours.pkl")
     assert b"vecenv" not in (tmp_path / "ours.pkl").read_bytes()
@@ -283,6 +286,7 @@ def test_a_reward_function_sees_normalized_observations(trained, norm_reward):
     assert_same(statistics_of(trained), before)
 
 
+@pytest.mark.quick
 def test_first_ready_stepping_updates_only_its_rows():
     venv = vecenv.VecNormalize(vecenv.VecMonitor(vecenv.DummyVecEnv([Counter] * 3)))
     venv.reset()

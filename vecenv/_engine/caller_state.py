@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
+from multiprocessing import context, reduction
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -28,16 +29,24 @@ from vecenv._types import EnvFn
 # because it may create a random generator or a connection at import.
 _PRELOADABLE = {"ale_py", "cv2", "gymnasium", "mujoco", "pandas", "sb3_contrib", "scipy", "stable_baselines3", "torch"}
 
+_SHARING = ("multiprocessing.connection", "multiprocessing.heap", "multiprocessing.sharedctypes")
+
 
 class _RecordingPickler(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, modules: set[str]) -> None:
+    def __init__(self, stream: io.BytesIO, modules: set[str], for_child: bool) -> None:
         super().__init__(stream, 5)
         self._modules = modules
+        self._reducers = vars(reduction.ForkingPickler)["_extra_reducers"] if for_child else {}
 
     def reducer_override(self, obj: Any) -> Any:
         # A lambda or a local class travels by value, without the module that it was written in.
         if not (isinstance(obj, type | FunctionType) and "<" in obj.__qualname__):
             self._modules.add(_module_of(obj))
+        # Pipes and shared values stay shared. Not torch's tensors: it registers a way that moves them.
+        reduce: Any = self._reducers.get(type(obj))
+        # A ctypes value is shared only if `multiprocessing` allocated it.
+        if getattr(reduce, "__module__", "") in _SHARING and ("_wrapper" in vars(obj) or not hasattr(obj, "_b_base_")):
+            return reduce(obj)
         return super().reducer_override(obj)
 
 
@@ -47,19 +56,25 @@ def _module_of(value: Any) -> str:
     return (value.__module__ or "") if issubclass(type(value), type | FunctionType) else ""
 
 
-def pickle_env_fns(env_fns: Sequence[EnvFn], modules: set[str]) -> list[bytes]:
-    """Pickle each `env_fn` apart, and add the modules that they refer to to `modules`."""
+def pickle_env_fns(env_fns: Sequence[EnvFn], modules: set[str], bequest: Any = None) -> list[bytes]:
+    """Pickle each `env_fn` apart, and add the modules that they refer to to `modules`.
+
+    :param bequest: for workers on this machine, which can share queues and locks with the caller.
+    """
     pickles: dict[int, bytes] = {}
     for index, env_fn in enumerate(env_fns):
         if id(env_fn) not in pickles:
             stream = io.BytesIO()
             try:
-                _RecordingPickler(stream, modules).dump(env_fn)
+                context.set_spawning_popen(bequest)
+                _RecordingPickler(stream, modules, bequest is not None).dump(env_fn)
             except Exception as error:
                 raise TypeError(
                     f"The env_fn of environment {index} cannot be pickled for its worker ({error}). Create that "
                     'object inside the env_fn, or use SubprocVecEnv(..., start_method="fork").'
                 ) from error
+            finally:
+                context.set_spawning_popen(None)
             pickles[id(env_fn)] = stream.getvalue()
     return [pickles[id(env_fn)] for env_fn in env_fns]
 
@@ -83,9 +98,9 @@ def _heavy_imports(modules: set[str]) -> list[str]:
 class CallerState:
     """Import paths, the Gymnasium registry and the pickled `env_fns`, as they are in the caller now."""
 
-    def __init__(self, env_fns: Sequence[EnvFn]) -> None:
+    def __init__(self, env_fns: Sequence[EnvFn], bequest: Any = None) -> None:
         modules: set[str] = set()
-        self.env_fns = pickle_env_fns(env_fns, modules)
+        self.env_fns = pickle_env_fns(env_fns, modules, bequest)
         self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self.argv = list(sys.argv)
         self.authkey = bytes(multiprocessing.current_process().authkey)  # lets Manager proxies connect

@@ -10,12 +10,13 @@ from vecenv._engine.compatibility import is_packable
 from vecenv._engine.protocol import Build, Call
 from vecenv._engine.scheduler import Scheduler
 from vecenv._engine.worker import InlineWorker, Worker
+from vecenv._platform import LINUX
 from vecenv._types import WorkerCount
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The cores that this process may use, given its affinity and any cgroup quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
     folders = {cgroups, cgroups / "cpu"}
     with suppress(OSError):
         for line in membership.read_text().splitlines():

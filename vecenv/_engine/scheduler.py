@@ -37,8 +37,8 @@ class Scheduler:
         self.reset_infos: list[Info] = [{} for _ in self.everyone]
         #: Environments that have an action, and whose result the caller has not collected.
         self.expected: Collection[int] = ()
-        #: True after a step whose results were lost.
-        self.out_of_step = False
+        #: True after a step or reset that failed, and after a step that was interrupted, in turn.
+        self.out_of_step = self.interrupted = False
         #: The values of the call that followed the latest step; see `FollowSteps`.
         self.follow_ups: list[Any] | None = None
         self._pid = os.getpid()
@@ -70,8 +70,8 @@ class Scheduler:
                 remote = remote[1:]
             if self.transport:
                 self.transport.start_step(remote, actions)
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(error)
             raise
 
     def step_wait(self) -> list[Info]:
@@ -84,13 +84,14 @@ class Scheduler:
 
     def step_here(self, shard: Shard, actions: Actions) -> list[Info]:
         """Both halves of a step at once, where `shard` is the only one and nothing restarts. Saves 4 µs."""
-        self.out_of_step = len(self.everyone) > 1  # stays if the step is interrupted
+        self.interrupted = True
         infos, reset_infos, failures = shard.step(self.everyone, actions)
         for index, info in reset_infos.items():
             self.reset_infos[index] = info
+        self.interrupted = False
         if failures:
+            self.out_of_step = len(self.everyone) > 1
             raise failures[0].error
-        self.out_of_step = False
         return infos
 
     def send(self, actions: Actions, indices: Sequence[int]) -> None:
@@ -102,8 +103,8 @@ class Scheduler:
         try:
             for worker in [worker for worker in self._queued if not worker.command]:
                 self._dispatch(worker)
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(error)
             raise
 
     def recv(self, min_ready: int, seconds: float | None) -> tuple[list[int], list[Info]]:
@@ -118,8 +119,8 @@ class Scheduler:
                 busy = [worker for worker in self.workers if worker.command]
                 if self.transport and not isinstance(busy[0], InlineWorker):
                     self.transport.wait(busy, left)
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(error)
             raise
         results, self._results = self._results, {}
         self.expected = {*self.expected}.difference(results)
@@ -138,7 +139,7 @@ class Scheduler:
             {w: Reset(w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers},
         )
         self._held.clear()
-        self.out_of_step = False
+        self.out_of_step = self.interrupted = False
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
 
@@ -204,8 +205,8 @@ class Scheduler:
                         self._take(worker, worker.command)
                     else:
                         self._patrol()
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(error)
             raise
 
     def _patrol(self) -> None:
@@ -317,9 +318,12 @@ class Scheduler:
             if worker in workers:
                 raise kind(f"This vector environment lost a worker earlier; close it and make a new one. {message}")
 
-    def _abandon(self) -> None:
+    def _abandon(self, cause: BaseException | None = None) -> None:
         """Forget the steps in flight after an error or interrupt. Their late replies are discarded."""
-        self.out_of_step |= bool(self.expected) and len(self.everyone) > 1
+        if self.expected and isinstance(cause, Exception):
+            self.out_of_step |= len(self.everyone) > 1
+        elif self.expected:
+            self.interrupted = True
         self.expected = ()
         self._results.clear()
         self._queued.clear()

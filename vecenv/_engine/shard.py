@@ -50,6 +50,7 @@ class Shard:
         self.remote = remote
         self.envs: list[Any] = []
         self._follow_up: Call | None = None
+        self._half_reset: int | None = None  # whose automatic reset an interrupt cut short
 
     def execute(self, command: Command) -> Reply:
         """Carry out one command."""
@@ -96,7 +97,9 @@ class Shard:
         lines, rewards, ends = buffer.lines, buffer.rewards.data, buffer.ends.data
         infos: list[Any] = []
         reset_infos: dict[int, Info] = {}
-        failures = []
+        failures: list[Failure] = []
+        if self._half_reset is not None:
+            _, reset_infos, failures = self._reset([self._half_reset], [None], [None])
         for index, action in zip(indices, actions):
             moment = "step()"
             try:
@@ -133,6 +136,9 @@ class Shard:
             except Exception as error:
                 info = None
                 failures.append(Failure(index, moment, explain_old_api(error, envs[index - start])))
+            except BaseException:
+                self._half_reset = index if moment == "reset()" else None
+                raise
             infos.append(info)
         if self._follow_up and not failures:
             values, _, failures = self._call(indices, self._follow_up)
@@ -142,6 +148,7 @@ class Shard:
 
     def _reset(self, indices: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> Reply:
         """Start new episodes."""
+        self._half_reset = None
         if self.remote and seeds[0] is not None:
             seed_global_generators(abs(int(seeds[0])))
         reset_infos, failures = {}, []

@@ -1,5 +1,6 @@
 """Copies of what an environment returned, safe from its next step or reset."""
 
+from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
 
@@ -21,6 +22,8 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     if depth < 4:  # deeper data may be cyclic
         if kind is dict:
             return {key: item if type(item) in _IMMUTABLE else snapshot(item, depth + 1) for key, item in value.items()}
+        if kind is OrderedDict:
+            return OrderedDict(snapshot(dict(value), depth))
         if kind is list or kind is tuple:
             return kind([item if type(item) in _IMMUTABLE else snapshot(item, depth + 1) for item in value])
     return deepcopy(value)

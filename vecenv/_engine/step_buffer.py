@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections import OrderedDict
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -71,7 +72,7 @@ class StepBuffer:
     def _view_lines(self) -> None:
         #: For vector observations, each row as a memoryview. Assigning to one checks the length and the
         #: dtype and copies, in a third of the time that NumPy takes for the copy alone.
-        vectors = self.array is not None and self.array.ndim == 2 and self.array.dtype.char in "fdl"
+        vectors = self.array is not None and self.array.ndim == 2 and self.array.dtype in map(np.dtype, "fdl")
         self.lines = [row.data for row in self.array] if vectors else []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +106,7 @@ class StepBuffer:
         parts = {key: array.copy() if indices is None else array.take(indices, 0) for key, array in self.parts.items()}
         if self.array is not None:
             return parts[None]
-        return tuple(parts.values()) if self.is_tuple else parts
+        return tuple(parts.values()) if self.is_tuple else OrderedDict(parts)
 
     def export(self, indices: Sequence[int], observations_only: bool) -> list[np.ndarray]:
         """Copy some rows out, for a caller that does not share this memory."""

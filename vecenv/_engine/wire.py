@@ -135,7 +135,7 @@ class Host:
             for info in values:
                 if type(info) is dict:
                     for key, value in info.items():
-                        if type(value) in _PACKERS:
+                        if type(value) in _PACKERS and type(key) is str:  # others may not equal their copies
                             pack, code = _PACKERS[type(value)]
                             info[key] = pack(value)
                             packed.append((info, key, code))

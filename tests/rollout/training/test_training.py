@@ -209,6 +209,7 @@ def test_callbacks_see_and_change_sb3s_locals(action_space):
 
 
 @pytest.mark.parametrize("name", ["PPO", "A2C", "DQN", "SAC"])
+@pytest.mark.quick
 def test_changes_between_and_during_runs(name, tmp_path):
     def script(model):
         env_fn = partial(Sampled, VECTOR, model.action_space)
@@ -228,6 +229,7 @@ def test_changes_between_and_during_runs(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+@pytest.mark.quick
 def test_copies_hold_nothing_of_vecenv_and_train_on_alike(name):
     def copy_the_policy(variables, _):
         assert b"vecenv" not in pickle.dumps(copy.deepcopy(variables["self"].policy))

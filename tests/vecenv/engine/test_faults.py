@@ -15,7 +15,7 @@ import pytest
 
 import vecenv
 from tests import envs
-from tests.conftest import on
+from tests.conftest import on, posix_only
 from tests.envs import Counter, Faulty
 from tests.oracle import assert_same, play
 from vecenv import WorkerDiedError, WorkerTimeoutError
@@ -25,7 +25,7 @@ ZEROS = np.zeros(2, int)
 MOMENTS = ["constructor", "reset", "step", "autoreset", "env_method"]
 ERRORS = {
     "raise": (ValueError, "joint out of range.*environment 1"),
-    "kill": (WorkerDiedError, "environment 1 was (killed by SIGKILL|lost)"),
+    "kill": (WorkerDiedError, "environment 1 (was killed by SIGKILL|was lost|exited with code 15)"),
     "exit": (WorkerDiedError, "environment 1 (exited with code 3|was lost)"),
     "hang": (WorkerTimeoutError, "(?s)environment 1 did not finish.*timeout=1.*stuck_in_the_simulator"),
 }
@@ -139,6 +139,7 @@ def test_a_restart_reaches_first_ready_stepping(backend, tmp_path):
     assert {index: "abnormal" in info for index, info in zip(env_ids, infos)} == {0: True, 1: False, 2: False}
 
 
+@pytest.mark.quick
 @on("subproc")
 def test_a_death_is_reported_while_another_worker_is_still_busy(backend):
     venv = backend([partial(Faulty, "hang", "step"), partial(Faulty, "kill", "step")])
@@ -146,6 +147,7 @@ def test_a_death_is_reported_while_another_worker_is_still_busy(backend):
         play(venv, 2)
 
 
+@posix_only
 @on("subproc")
 def test_a_death_is_noticed_though_a_child_holds_the_socket(backend, tmp_path):
     def die_leaving_a_child(env, result):
@@ -164,6 +166,7 @@ def test_a_death_is_noticed_though_a_child_holds_the_socket(backend, tmp_path):
         (tmp_path / "gate").touch()
 
 
+@posix_only
 @on("subproc")
 def test_a_frozen_worker_times_out_even_with_a_long_message(backend):
     venv = backend([Counter], timeout=0.5)
@@ -173,6 +176,7 @@ def test_a_frozen_worker_times_out_even_with_a_long_message(backend):
     assert not venv.processes[0].is_alive()
 
 
+@posix_only
 @on("subproc")
 def test_restarts_outlive_the_template_process(backend):
     venv = backend([Counter] * 2, on_failure="restart")
@@ -258,6 +262,7 @@ def test_a_bad_option_is_named(options):
         vecenv.SubprocVecEnv([Counter], **options)
 
 
+@pytest.mark.quick
 @on("subproc", "ray")
 def test_a_stack_keeps_the_environments_frames_whatever_its_file_is_called(backend):
     def make():

@@ -1,7 +1,7 @@
 """The three start methods. Each turns one end of a socket pair into a running worker process.
 
-`multiprocessing` is not used for this: it runs the user's script again in every worker, keeps a fork
-server and a resource tracker alive after `close()`, and refuses to work inside a daemon process.
+`multiprocessing` does not start them: it runs the user's script again in every worker, keeps a fork server and a
+resource tracker alive after `close()`, and refuses to work inside a daemon process. See lineage.py.
 """
 
 import os
@@ -13,16 +13,21 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vecenv._engine.caller_state import CallerState
+from vecenv._engine.caller_state import CallerState, pickle_env_fns
+from vecenv._engine.process import windows
+from vecenv._engine.process.lineage import Bequest
 from vecenv._engine.process.serve import flush_output, serve
 from vecenv._engine.process.template import MESSAGE, RUNNING, run_template
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._errors import WorkerDiedError
+from vecenv._platform import LINUX
 from vecenv._types import EnvFn
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -31,7 +36,8 @@ _BOOT = (
     "from vecenv._engine.process.launchers import boot; boot()"
 )
 _TEMPLATE_SECONDS = 120.0
-KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+# Windows has neither of these. There they are only names for what `_signal_on_windows` does.
+_KILL, _SHOW_STACK = getattr(signal, "SIGKILL", -1), getattr(signal, "SIGUSR1", -2)
 #: The exit code of a worker whose template died, taking the real one with it.
 UNKNOWN_EXIT = 256
 
@@ -61,7 +67,11 @@ class Process:
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self.send_signal(KILL)
+        self.send_signal(_KILL)
+
+    def show_stack(self) -> None:
+        """Have the worker write its stack to its channel, as raw text."""
+        self.send_signal(_SHOW_STACK)
 
     def join(self, timeout: float | None = None) -> None:
         start = time.monotonic()
@@ -80,13 +90,15 @@ def boot() -> NoReturn:
     except (EOFError, pickle.UnpicklingError):
         os._exit(1)  # the caller went away while starting this process
     if sys.platform == "win32":
-        sock = socket.fromshare(source)
+        sock, control = map(socket.fromshare, source)
+        control.set_inheritable(False)
     else:
-        sock = socket.socket(fileno=source)
+        sock, control = socket.socket(fileno=source), None
     sock.set_inheritable(False)
     state.prepare()
-    (run_template if role == "template" else serve)(sock, state, None)
-    raise AssertionError("neither role returns")
+    if role == "template":
+        run_template(sock, state, None)
+    serve(sock, state, None, control)
 
 
 class Launcher:
@@ -96,19 +108,30 @@ class Launcher:
         self._start_method = start_method
         self._env_fns = env_fns
         self._descriptors = descriptors
-        self._state = None if start_method == "fork" else CallerState(env_fns)
         self._template: _Template | None = None
+        self.bequest = Bequest()
+        try:
+            self._state = None if start_method == "fork" else CallerState(env_fns, self.bequest)
+        except BaseException:
+            self.bequest.close()
+            raise
+        # On macOS, forking is unsafe once a library has used the system's frameworks.
+        if self._state and (start_method == "spawn" or not LINUX):
+            self._state.preload = []
 
     def pickled_env_fns(self, indices: range) -> dict[int, bytes]:
-        """What a worker must be sent to build `indices`."""
+        """What the worker that was started last must be sent to build `indices`."""
+        if sys.platform == "win32":  # there a handle is copied for one process, and can be taken only once
+            return {index: pickle_env_fns([self._env_fns[index]], set(), self.bequest)[0] for index in indices}
         return {index: self._state.env_fns[index] for index in indices} if self._state else {}
 
     def start(self, sock: socket.socket) -> Process:
         """Start a worker that serves `sock`."""
-        if self._start_method == "spawn":
+        # On Linux even "spawn" has a template, with nothing preloaded, so that a crashed worker's children are ended.
+        if self._start_method == "spawn" and not LINUX:
             return self._interpreter("worker", sock)
         if self._template is None or not self._template.process.is_alive():
-            self.close()
+            self._end_template()
             ours, theirs = socket.socketpair()
             with theirs:
                 process = self._interpreter("template", theirs) if self._state else self._fork(ours, theirs)
@@ -117,6 +140,10 @@ class Launcher:
 
     def close(self) -> None:
         """End the template, which first ends any worker that is left."""
+        self._end_template()
+        self.bequest.close()
+
+    def _end_template(self) -> None:
         if self._template:
             self._template.close()
             self._template = None
@@ -124,24 +151,34 @@ class Launcher:
     def _interpreter(self, role: str, sock: socket.socket) -> Process:
         assert self._state
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        executable, environment = sys.executable, {**os.environ, **_thread_limits()}
+        if sys.platform == "win32" and sys.executable != sys._base_executable:
+            # A virtual environment's python.exe only starts the real one, which would have another pid.
+            executable, environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable
         child = subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, *self._state.path, str(Path(__file__).parents[3])],
+            [executable, *flags, "-c", _BOOT, *self._state.path, str(Path(__file__).parents[3])],
             stdin=subprocess.PIPE,
-            env={**os.environ, **_thread_limits()},
-            pass_fds=() if sys.platform == "win32" else (sock.fileno(), *self._descriptors),
+            env=environment,
+            pass_fds=() if sys.platform == "win32" else (sock.fileno(), *self._descriptors, *self.bequest.descriptors),
         )
         assert child.stdin
         source: Any = sock.fileno()
+        send_signal: Callable[[int], None] = child.send_signal
         if sys.platform == "win32":
-            source = sock.share(child.pid)
-        with suppress(BrokenPipeError), child.stdin:  # its death is reported when it is first asked something
+            ours, theirs = socket.socketpair()
+            with theirs:
+                source = sock.share(child.pid), theirs.share(child.pid)
+            self.bequest.heir, send_signal = int(child._handle), partial(_signal_on_windows, child, ours)
+            weakref.finalize(child, ours.close).atexit = False
+        with suppress(OSError), child.stdin:  # its death is reported when it is first asked something
             pickle.dump((role, source, self._state), child.stdin)
-        return Process(child.pid, child.poll, child.send_signal)
+        return Process(child.pid, child.poll, send_signal)
 
     def _fork(self, ours: socket.socket, theirs: socket.socket) -> Process:
         if (pid := fork_quietly()) == 0:
             try:
                 ours.close()
+                self.bequest.drop_callers_end()
                 if limits := _thread_limits():
                     os.environ.update(limits)
                     if "torch" in sys.modules:
@@ -150,6 +187,14 @@ class Launcher:
             finally:
                 os._exit(1)
         return forked_process(pid)
+
+
+def _signal_on_windows(child: subprocess.Popen[bytes], control: socket.socket, signum: int) -> None:
+    if signum == _KILL:
+        child.kill()
+    else:
+        with suppress(OSError):
+            control.send(windows.SHOW_STACK if signum == _SHOW_STACK else windows.TERMINATE)
 
 
 def fork_quietly() -> int:

@@ -11,6 +11,8 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
+from vecenv._platform import LINUX
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Linux ignores RLIMIT_LOCKS, and every descendant inherits it through fork and exec. So it can say whose they are.
 _MARK_LIMIT, _MARK_BASE = 10, 2**30
@@ -18,13 +20,13 @@ _MARK_LIMIT, _MARK_BASE = 10, 2**30
 
 def adopt_orphans() -> None:
     """In the template: become the parent of any descendant that loses its own."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def mark_worker() -> None:
     """In a new worker: mark all that it will start, and have it close if the template dies."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and LINUX:
         import resource
 
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
@@ -35,7 +37,7 @@ def mark_worker() -> None:
 def orphans_of(workers: Container[int]) -> list[int]:
     """In the template: its children that descend from one of `workers`, which have ended."""
     found = []
-    if sys.platform == "linux":
+    if sys.platform == "linux" and LINUX:
         import resource
 
         with suppress(OSError):

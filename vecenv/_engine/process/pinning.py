@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from vecenv._platform import LINUX
+
 
 def start_own_session() -> None:
     """In a worker that is pinned away from the caller. A run that was made nice stays where it is."""
@@ -34,7 +36,7 @@ class Pinning:
     @classmethod
     def for_shards(cls, workers: Sequence[Any], n_shards: int) -> "Pinning | None":
         """Pin only with one shard for each core. Other runs on the machine then load every core alike."""
-        if hasattr(os, "sched_setaffinity") and n_shards == len(cores := os.sched_getaffinity(0)) > 1:
+        if LINUX and n_shards == len(cores := os.sched_getaffinity(0)) > 1:
             return cls(workers, sorted(cores))
         return None
 

@@ -1,9 +1,8 @@
 """The life of a worker process."""
 
-import atexit
 import faulthandler
-import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -15,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from vecenv._engine.caller_state import CallerState
+from vecenv._engine.process import windows
 from vecenv._engine.process.channel import Channel
 from vecenv._engine.shard import seed_global_generators
 from vecenv._engine.wire import Host
@@ -41,15 +41,43 @@ def flush_output() -> None:
             stream.flush()
 
 
-def serve(sock: socket.socket, state: CallerState | None, inherited: Mapping[int, EnvFn] | None) -> NoReturn:
-    """Run commands until the caller hangs up, then close the environments and exit."""
+def serve(
+    sock: socket.socket,
+    state: CallerState | None,
+    inherited: Mapping[int, EnvFn] | None,
+    control: socket.socket | None = None,
+) -> NoReturn:
+    """Run commands until the caller hangs up, then close the environments and exit.
+
+    :param control: on Windows, the socket that stands in for signals.
+    """
+    status = 1
+    try:
+        release_children = windows.bind_children()
+        channel = Channel(sock)
+        _, introduction = channel.receive(None) or (0, b"")
+        status = pickle.loads(introduction).run(lambda: _host(channel, state, inherited, control))
+        flush_output()
+        if status == 0:
+            release_children()
+        elif status < 0:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        os._exit(status & 0xFF)
+
+
+def _host(
+    channel: Channel, state: CallerState | None, inherited: Mapping[int, EnvFn] | None, control: socket.socket | None
+) -> int:
+    """Return the exit status."""
     host, status = Host(inherited), 0
     try:
         try:
-            _set_up_process(sock)
+            _set_up_process(channel.socket, control)
             if state:
                 state.register()
-            _run_commands(Channel(sock), host)
+            _run_commands(channel, host)
         finally:
             signal.signal(signal.SIGTERM, ignore_signal)
     except (EOFError, ConnectionError):
@@ -61,19 +89,9 @@ def serve(sock: socket.socket, state: CallerState | None, inherited: Mapping[int
     except BaseException:
         traceback.print_exc()
         status = 1
-    try:
-        for failure in host.shard.close():
-            traceback.print_exception(failure.error)
-        for child in multiprocessing.active_children():
-            child.terminate()
-            child.join(1)
-        atexit._run_exitfuncs()
-        flush_output()
-        if status < 0:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
-    finally:
-        os._exit(status & 0xFF)
+    for failure in host.shard.close():
+        traceback.print_exception(failure.error)
+    return status
 
 
 def _run_commands(channel: Channel, host: Host) -> NoReturn:
@@ -84,7 +102,7 @@ def _run_commands(channel: Channel, host: Host) -> NoReturn:
             channel.send_all(number, host.execute(data))
 
 
-def _set_up_process(sock: socket.socket) -> None:
+def _set_up_process(sock: socket.socket, control: socket.socket | None) -> None:
     def terminate(*_: Any) -> NoReturn:
         raise _Terminated
 
@@ -94,15 +112,13 @@ def _set_up_process(sock: socket.socket) -> None:
 
     signal.signal(signal.SIGINT, ignore_signal)  # Ctrl-C is the caller's to handle
     signal.signal(signal.SIGTERM, terminate)
-    if sys.platform != "win32":
+    if control:
+        windows.obey(control, sock)
+    elif sys.platform != "win32":
         # Asked for only when the worker is given up, so the stack may go down the socket as raw text.
         faulthandler.register(signal.SIGUSR1, sock.fileno(), all_threads=False)
         os.register_at_fork(after_in_child=release_in_child)
         threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    # A forked worker owns none of the caller's exit handlers or children, and may have children of its own.
-    atexit._clear()
-    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
-    multiprocessing.current_process()._config["daemon"] = False  # type: ignore[attr-defined]
     seed_global_generators(None)
 
 

@@ -7,6 +7,8 @@ import tempfile
 import uuid
 from typing import Any
 
+from vecenv._platform import LINUX
+
 
 class SharedMemory:
     """Opened empty before the workers start, so that they inherit it, and sized once the spaces are known."""
@@ -14,7 +16,7 @@ class SharedMemory:
     def __init__(self) -> None:
         self.descriptors: tuple[int, ...] = ()
         self.handle: tuple[Any, int] | None = None
-        if hasattr(os, "memfd_create"):
+        if LINUX and hasattr(os, "memfd_create"):
             # Unlike /dev/shm, which Docker limits to 64 MB, this has no size limit of its own.
             self.descriptors = (os.memfd_create("vecenv"),)
         elif sys.platform != "win32":

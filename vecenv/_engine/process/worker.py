@@ -1,8 +1,8 @@
 """The caller's handle on one worker process."""
 
+import pickle
 import signal
 import socket
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from gymnasium import Space
 
 from vecenv._engine.process.channel import Channel
 from vecenv._engine.process.launchers import UNKNOWN_EXIT, Launcher, Process
+from vecenv._engine.process.lineage import Lineage
 from vecenv._engine.process.pinning import Pinning, start_own_session
 from vecenv._engine.process.serve import MAY_SPIN
 from vecenv._engine.process.shared_memory import SharedMemory, attach
@@ -54,7 +55,7 @@ class ProcessWorker(Worker):
 
     def __init__(self, indices: range, pool: Pool) -> None:
         super().__init__(indices)
-        self._pool = pool
+        self._pool, self._lineage = pool, Lineage(pool.launcher.bequest)
         self._start()
 
     def _start(self) -> None:
@@ -68,6 +69,7 @@ class ProcessWorker(Worker):
         self.channel = Channel(ours)
         self._number = self._answered = 0
         self._gone, self._checked, self.starting = False, 0.0, True
+        self.send_encoded(pickle.dumps(self._lineage))  # has no reply
         self._send(Load(self.indices, self._pool.launcher.pickled_env_fns(self.indices)))
 
     @property
@@ -111,8 +113,8 @@ class ProcessWorker(Worker):
 
     def abort(self) -> str:
         stack = ""
-        if not self._gone and sys.platform != "win32":
-            self.process.send_signal(signal.SIGUSR1)
+        if not self._gone:
+            self.process.show_stack()
             stack = self.channel.read_text(0.5)
         self.channel.close()
         self.process.terminate()
@@ -151,6 +153,8 @@ class ProcessWorker(Worker):
 def _loss(code: int | None) -> WorkerLost:
     if code is None or code == UNKNOWN_EXIT:
         return WorkerLost("was lost")
+    if code >= 0xC0000000:  # an NTSTATUS, on Windows
+        return WorkerLost(f"ended with status {code:#X}", _HINTS["SIGSEGV"])
     if code >= 0:
         return WorkerLost(f"exited with code {code}")
     with suppress(ValueError):

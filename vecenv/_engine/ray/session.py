@@ -25,6 +25,7 @@ def loopback_only() -> Iterator[None]:
     statistics, its API server asks the cloud providers' metadata addresses, so that server is not started.
     """
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings["RAY_process_group_cleanup_enabled"] = "true"  # ends the children of an actor that crashed
     with ExitStack() as stack:
         for name, value in settings.items():
             stack.callback(_restore, name, os.environ.get(name))

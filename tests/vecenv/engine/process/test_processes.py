@@ -16,13 +16,12 @@ import pytest
 
 import vecenv
 from tests import envs
-from tests.conftest import BACKENDS, on
+from tests.conftest import BACKENDS, QUICKEST, START_METHODS, WINDOWS, linux_only, on, posix_only
 from tests.envs import Counter
 from tests.oracle import ROOT, assert_same, play, run_script
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.process.shared_memory import SharedMemory
-
-METHODS = ["forkserver", "fork", "spawn"]
+from vecenv._platform import LINUX
 
 
 def _alive(processes):
@@ -38,7 +37,7 @@ def _alive(processes):
 
 def test_auto_packs_only_known_environments():
     def workers(env_fns):
-        with vecenv.SubprocVecEnv(env_fns, "fork") as venv:
+        with vecenv.SubprocVecEnv(env_fns, QUICKEST) as venv:
             return [*map(venv._scheduler.workers.index, venv._scheduler.owners)]
 
     many = 2 * usable_cores()
@@ -50,12 +49,13 @@ def test_auto_packs_only_known_environments():
 
 def test_one_instance_for_all_is_copied_to_workers_and_refused_in_the_caller():
     env = envs.cartpole()
-    with vecenv.SubprocVecEnv([lambda: env] * 5, "fork") as venv:
+    with vecenv.SubprocVecEnv([lambda: env] * 5, QUICKEST) as venv:
         assert_same(play(venv, 9), play(vecenv.DummyVecEnv([envs.cartpole] * 5), 9))
     with pytest.raises(ValueError, match="Environment 1 is the same instance"):
         vecenv.DummyVecEnv([lambda: env] * 2)
 
 
+@linux_only
 @pytest.mark.parametrize(
     "files", [{"a/cpu.max": "100000 100000"}, {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}]
 )
@@ -101,7 +101,8 @@ def test_without_room_for_shared_memory_observations_are_pickled(monkeypatch, ca
     assert "No room" in caplog.text
 
 
-@pytest.mark.parametrize("method", METHODS)
+@linux_only
+@pytest.mark.parametrize("method", START_METHODS)
 @pytest.mark.parametrize("ending", ["close", "collection"])
 def test_nothing_is_left(method, ending, tmp_path):
     def holdings():
@@ -140,8 +141,8 @@ class WithSimulator(Counter):
         self.pids = [simulator.pid, *(int(shell.stdout.readline()) for shell in (simulator, helper))]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
-@on("subproc", "fork")
+@linux_only
+@on("subproc", "fork", "spawn")
 def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend):
     def crash(processes):
         started = [list(map(psutil.Process, pids)) for pids in venv.get_attr("pids")]
@@ -160,7 +161,8 @@ def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend):
     assert not _alive(second + third)
 
 
-@pytest.mark.skipif(usable_cores() < 2 or sys.platform != "linux", reason="pinning needs Linux and two cores")
+@linux_only
+@pytest.mark.skipif(usable_cores() < 2, reason="pinning needs two cores")
 def test_only_known_environments_are_pinned_and_leave_the_callers_session():
     for env_fn, known in ((envs.cartpole, True), (Counter, False)):
         n_envs = len(os.sched_getaffinity(0))
@@ -169,6 +171,27 @@ def test_only_known_environments_are_pinned_and_leave_the_callers_session():
             for process in venv.processes:
                 assert (len(os.sched_getaffinity(process.pid)) == 1) == known
                 assert (os.getsid(process.pid) == process.pid) == (known and os.nice(0) <= 0)
+
+
+class WithChild(Counter):
+    def __init__(self):
+        super().__init__()
+        self.child = subprocess.Popen([sys._base_executable, "-c", "import time; time.sleep(100)"]).pid
+
+
+@pytest.mark.skipif(not (WINDOWS or LINUX), reason="macOS has no way to find a dead process's children")
+@on("spawn", "ray")
+def test_a_crashed_workers_child_is_ended(backend):
+    venv = backend([WithChild])
+    worker, child = (psutil.Process(venv.get_attr(name)[0]) for name in ("pid", "child"))
+    worker.kill()
+    with pytest.raises(vecenv.WorkerDiedError):
+        venv.reset()
+    venv.close()
+    deadline = time.monotonic() + 20
+    while _alive([child]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not _alive([child])
 
 
 _TRAINER = """
@@ -187,17 +210,19 @@ finally:
 """
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_ctrl_c_or_the_callers_death_leaves_nothing(method, signum, tmp_path):
+@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("ending", [pytest.param("Ctrl-C", marks=posix_only), "kill"])
+def test_ctrl_c_or_the_callers_death_leaves_nothing(method, ending, tmp_path):
     command = [sys.executable, "-c", _TRAINER, method, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as trainer:
         try:
             assert trainer.stdout.readline() == "ready\n"
             time.sleep(0.5)
             family = psutil.Process(trainer.pid).children(recursive=True)
-            for process in [trainer, *(family if signum == signal.SIGINT else [])]:  # a terminal signals them all
-                process.send_signal(signum)
+            if ending == "kill":  # on Windows, a virtual environment's python.exe is the parent of the real one
+                (family.pop(0) if WINDOWS and sys.prefix != sys.base_prefix else trainer).kill()
+            for process in [trainer, *family] if ending == "Ctrl-C" else ():  # a terminal signals them all
+                process.send_signal(signal.SIGINT)
             errors = trainer.communicate(timeout=30)[1]
         finally:
             trainer.kill()
@@ -207,7 +232,7 @@ def test_ctrl_c_or_the_callers_death_leaves_nothing(method, signum, tmp_path):
     assert len(family) >= 2
     assert not _alive(family)
     assert envs.closed_count(tmp_path) == 2
-    assert errors.count("Traceback") == (tmp_path / "manifest.json").exists() == (signum == signal.SIGINT)
+    assert errors.count("Traceback") == (tmp_path / "manifest.json").exists() == (ending == "Ctrl-C")
 
 
 _WHAT_WORKS_IN_THE_CALLER = """
@@ -254,13 +279,15 @@ for method in ("forkserver", "fork", "spawn"):
             print(method, notes == (Note("sevenlow"),) * 2, len(set(draws)), end=" ")
     print(any(os.path.exists(f"/proc/{pid}") for pid in children))
 """
-_EXPECTED = [f"{method} True 2 False" for method in METHODS]
+_EXPECTED = [f"{method} True 2 False" for method in ("forkserver", "fork", "spawn")]
 
 
+@posix_only
 def test_what_works_in_the_caller_works_in_workers_with_no_main_guard(tmp_path):
     assert run_script(tmp_path, _WHAT_WORKS_IN_THE_CALLER).stdout.splitlines() == _EXPECTED
 
 
+@posix_only
 def test_classes_defined_in_a_notebook_work(tmp_path):
     from jupyter_client.manager import KernelManager
 
@@ -281,6 +308,7 @@ def test_classes_defined_in_a_notebook_work(tmp_path):
     assert "".join(part["text"] for part in printed if part.get("name") == "stdout").splitlines() == _EXPECTED
 
 
+@posix_only
 def test_workers_start_inside_a_daemon_process(tmp_path):
     code = """
         import multiprocessing, vecenv
