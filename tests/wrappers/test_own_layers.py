@@ -16,9 +16,9 @@ import vecenv
 from tests.envs import Counter
 from tests.oracle import assert_same, play, statistics_of
 from tests.serialize.agents import actions_of, bare_env, trained
-from vecenv import _isolation
+from vecenv._platform import LINUX
 from vecenv.rollout import AsyncPPO
-from vecenv.serialize import load_model, load_policy, save_stable_model
+from vecenv.serialize import _probe, load_model, load_policy, save_stable_model
 from vecenv.wrappers import Layer
 
 
@@ -90,16 +90,16 @@ class Mirror(Layer):
 
 
 @pytest.mark.filterwarnings("ignore:.*statistics are not in the checkpoint")
-@pytest.mark.parametrize("isolated", [_isolation.AVAILABLE, False], ids=["forked", "copied"])
+@pytest.mark.parametrize("isolated", [LINUX, False], ids=["forked", "copied"])
 @pytest.mark.parametrize("layer", [Decorated, Clipping, Contrary, Mirror])
 def test_a_layer_is_judged_by_what_it_does(layer, isolated, tmp_path, monkeypatch):
-    monkeypatch.setattr(_isolation, "AVAILABLE", isolated)
+    monkeypatch.setattr(_probe, "LINUX", isolated)
     save_stable_model(tmp_path, trained(layers=layer))
     with pytest.raises(ValueError, match=f"{layer.__name__}.*venv must supply it"):
         load_policy("ppo", tmp_path)
 
 
-@pytest.mark.parametrize("isolated", [_isolation.AVAILABLE, False], ids=["forked", "copied"])
+@pytest.mark.parametrize("isolated", [LINUX, False], ids=["forked", "copied"])
 def test_a_layer_that_changes_nothing_is_named_and_left_undisturbed(isolated, tmp_path, monkeypatch):
     class Counting(Layer):
         steps = 0
@@ -108,7 +108,7 @@ def test_a_layer_that_changes_nothing_is_named_and_left_undisturbed(isolated, tm
             self.steps += 1
             return step._replace(rewards=step.rewards + np.random.rand())
 
-    monkeypatch.setattr(_isolation, "AVAILABLE", isolated)
+    monkeypatch.setattr(_probe, "LINUX", isolated)
     model = trained(layers=Counting)
     before = model.get_env().steps, pickle.dumps(np.random.get_state())
     save_stable_model(tmp_path, model)
