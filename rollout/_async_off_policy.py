@@ -58,6 +58,7 @@ class AsyncOffPolicyMixin(OffPolicyAlgorithm):
     """
 
     _arrivals: _Arrivals | None = None
+    _lockstep = False  # so `resumable_learn` cannot repeat its episodes
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         """Train as the stock algorithm does, and leave no step in flight."""

@@ -23,6 +23,8 @@ class AsyncOnPolicyMixin(OnPolicyAlgorithm):
     called once for every `n_envs` steps, in order of arrival; `locals["env_ids"]` says whose they are.
     """
 
+    _lockstep = False  # so `resumable_learn` cannot repeat its episodes
+
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:

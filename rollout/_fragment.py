@@ -5,13 +5,12 @@ import io
 import json
 import zipfile
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vecenv._batches import concatenate, map_arrays, put, take
-from vecenv._files import naming, read_bytes, replace_file
+from vecenv._files import as_path, naming, read_bytes, replace_file
 from vecenv._lazy import require
 from vecenv._types import PathLike
 
@@ -102,13 +101,13 @@ class Fragment:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array, allow_pickle=False)
         data = stream.getvalue()
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        replace_file(Path(path), require("lz4.frame", "lz4", "compress=True").compress(data) if compress else data)
+        as_path(path).parent.mkdir(parents=True, exist_ok=True)
+        replace_file(as_path(path), require("lz4.frame", "lz4", "compress=True").compress(data) if compress else data)
 
     @classmethod
     def load(cls, path: PathLike) -> "Fragment":
         """Read what `save` wrote, compressed or not."""
-        data = read_bytes(Path(path), _MAX_BYTES)
+        data = read_bytes(as_path(path), _MAX_BYTES)
         with naming(path):
             try:
                 if data.startswith(_LZ4_MAGIC):

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -28,9 +28,10 @@ from vecenv._files import (
 )
 
 MANIFEST, MODEL, STATISTICS, REPLAY_BUFFER = "manifest.json", "model.pkl", "vec_normalize.pkl", "replay_buffer.pkl"
-FORMAT, VERSION = "vecenv-checkpoint", 1
-_MAX_MANIFEST_BYTES = 16 * 2**20
-_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer\.pkl"
+PROGRESS = "progress.pkl"
+FORMAT, VERSION = "vecenv-checkpoint", 2
+_MAX_MANIFEST_BYTES = 2**30
+_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer\.pkl|progress\.pkl"
 _STAGED = re.compile(rf"\.({_OURS}|manifest\.json)\.[0-9a-f]+\.staged")
 
 
@@ -59,9 +60,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise ValueError(f"it is cut short, or is not valid JSON ({error})") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ForeignManifestError(f"{path} cannot be read: it is not the manifest of a vecenv checkpoint.")
-        version = manifest.get("format_version")
-        if type(version) is not int or version < 1:
-            raise ValueError("it has no format_version")
+        version: Any = manifest.get("format_version")
+        if type(version) not in (int, float) or version < 1 or version % 1:
+            raise ValueError(f"its format_version is {version!r}, where a whole number is expected")
         if version > VERSION:
             raise ValueError(
                 f"it has the newer format version {version}, and this vecenv reads up to {VERSION}. Upgrade vecenv"
@@ -101,7 +102,9 @@ def write_folder(
                 entries[name] = {"sha256": _checksum(file), "size": draft.stat().st_size}
             move(draft, _staged(folder, name, entries[name]["sha256"]))
         whole = {"format": FORMAT, "format_version": VERSION, **manifest, "files": entries}
-        replace_file(folder / MANIFEST, json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n")
+        if len(text := json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n") > _MAX_MANIFEST_BYTES:
+            raise ValueError(f"The bounds of the spaces are too many for {MANIFEST}. Give their elements equal bounds.")
+        replace_file(folder / MANIFEST, text)
     except BaseException:
         with suppress(OSError):  # on a full disk, give the room back
             _remove_staged(folder)
@@ -140,8 +143,11 @@ def remove_folder(folder: Path) -> None:
 
 
 @contextmanager
-def open_folder(folder: Path, with_buffer: bool) -> Iterator[tuple[dict[str, Any], dict[str, BinaryIO]]]:
-    """Yield the manifest and its files, verified and open, all from one save."""
+def open_folder(folder: Path, optional: Container[str] = ()) -> Iterator[tuple[dict[str, Any], dict[str, BinaryIO]]]:
+    """Yield the manifest and its files, verified and open, all from one save.
+
+    :param optional: which of `REPLAY_BUFFER` and `PROGRESS` are wanted.
+    """
     manifest = read_manifest(folder)
     while True:
         with ExitStack() as stack:
@@ -149,7 +155,7 @@ def open_folder(folder: Path, with_buffer: bool) -> Iterator[tuple[dict[str, Any
                 files = {
                     name: _open_verified(folder, name, entry, stack)
                     for name, entry in manifest["files"].items()
-                    if with_buffer or name != REPLAY_BUFFER
+                    if name in optional or name not in (REPLAY_BUFFER, PROGRESS)
                 }
             except (FileNotFoundError, BadFileError):
                 before, manifest = manifest, read_manifest(folder)
@@ -158,6 +164,15 @@ def open_folder(folder: Path, with_buffer: bool) -> Iterator[tuple[dict[str, Any
                 continue  # a save overtook this reader
             yield manifest, files
             return
+
+
+def is_copy(path: Path, entry: dict[str, Any]) -> bool:
+    """Whether the file has the size and the checksum in a manifest's entry."""
+    with suppress(FileNotFoundError):
+        if path.is_file() and path.stat().st_size == entry["size"]:
+            with open_file(path) as file:
+                return _checksum(file) == entry["sha256"]
+    return False
 
 
 def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitStack) -> BinaryIO:
@@ -170,6 +185,9 @@ def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitSt
     try:
         file = stack.enter_context(open_file(path))
     except FileNotFoundError:
+        for renamed in folder.iterdir():  # such as a second download's "model (1).pkl"
+            if is_copy(renamed, entry):
+                return stack.enter_context(open_file(renamed))
         raise FileNotFoundError(f"{path} is missing, though {MANIFEST} lists it. Copy the whole folder.") from None
     with naming(path):
         check_start(file.read(100))

@@ -31,6 +31,8 @@ _REPLAYED = (
     sb3.VecTransposeImage,
     sb3.VecExtractDictObs,
 )
+#: A layer, its class, or the name of its class.
+IgnoredLayer = sb3.VecEnvWrapper | type | str
 # To override one of these is to declare that observations or actions change.
 _DECLARING = ("step", "step_async", "transform_observations", "transform_actions", "normalize_obs", "_normalize_obs")
 
@@ -41,6 +43,8 @@ class Passive(Transform):
 
     kind = "passive"
     name: str
+    #: Whether the user has said that it only serves training.
+    ignored: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -98,9 +102,15 @@ def transform_from(entry: Entry) -> Transform:
     raise ValueError(f"it has a layer of the unknown type {entry['type']!r}. Upgrade vecenv")
 
 
-def transform_of(layer: sb3.VecEnvWrapper) -> Transform:
+def is_named(layer: sb3.VecEnv, by: IgnoredLayer) -> bool:
+    return by is layer or by == type(layer).__name__ or (isinstance(by, type) and isinstance(layer, by))
+
+
+def transform_of(layer: sb3.VecEnvWrapper, ignored: Iterable[IgnoredLayer] = ()) -> Transform:
     """Describe one layer, be it SB3's, vecenv's or the user's."""
     name = type(layer).__name__
+    if any(is_named(layer, each) for each in ignored):
+        return Passive(name, ignored=True)
     transform = next(filter(None, (kind.of(layer) for kind in _KINDS)), Passive(name))
     base = next(kind for kind in type(layer).__mro__ if kind in (*_REPLAYED, *HARMLESS, sb3.VecEnvWrapper))
     if not overrides(layer, base, *_DECLARING, "reset", "step_wait", "transform_step") and (

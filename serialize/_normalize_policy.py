@@ -16,7 +16,7 @@ from vecenv.serialize._layer_kinds import transform_of
 from vecenv.serialize._lean.cache import LeanCache
 from vecenv.serialize._lean.policy import RecurrentState
 from vecenv.serialize._pipeline import training_chain
-from vecenv.serialize._reading import read_agent
+from vecenv.serialize._reading import Statistics, read_agent
 from vecenv.serialize._spaces import shape_of
 from vecenv.wrappers._layer import is_layer
 from vecenv.wrappers._transforms.base import State, Transform, initial_states
@@ -58,9 +58,16 @@ class NormalizePolicy:
         self._lean = LeanCache()
 
     @classmethod
-    def load(cls, path: PathLike, *, device: str = "cpu") -> "NormalizePolicy":
-        """Load a checkpoint, or any other known layout. No environment is needed."""
-        return policy_of(read_agent(path), None, device)
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: str = "cpu",
+        statistics: Statistics = None,
+        custom_objects: dict[str, Any] | None = None,
+    ) -> "NormalizePolicy":
+        """Load a checkpoint, or any other known layout. The arguments are those of `load_policy`."""
+        return policy_of(read_agent(path, None, statistics, custom_objects=custom_objects), None, device)
 
     @property
     def vec_normalize(self) -> sb3.VecNormalize | None:
@@ -157,7 +164,7 @@ class NormalizePolicy:
 def policy_of(agent: Agent, venv: sb3.VecEnv | None, device: str) -> NormalizePolicy:
     """Build a saved agent's policy, with the layers that `venv` lacks."""
     layers = agent.pipeline.stand_in(venv)
-    agent.warn_of_notes()
+    agent.warn_of_notes(venv)
     policy = NormalizePolicy(agent.archive.policy(device), layers)
     policy._exploration_rate = agent.archive.data.get("exploration_rate", 0.0)  # noqa: SLF001
     if policy.vec_normalize:

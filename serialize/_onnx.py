@@ -1,8 +1,10 @@
 """Export of a policy and its layers as one ONNX graph."""
 
-import io
+import copy
+import json
+import logging
 import warnings
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,42 +12,122 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
-from vecenv._files import replace_file
+from vecenv._batches import stack
+from vecenv._files import as_path, replace_file
 from vecenv._lazy import require
 from vecenv._types import Key, PathLike
 from vecenv.serialize._checkpoint import Agent
 from vecenv.serialize._lean.cache import contrib_class, maskable_policy_class
+from vecenv.serialize._lean.stock import generators_kept
+from vecenv.serialize._normalize_policy import NormalizePolicy
+from vecenv.serialize._onnx_policy import METADATA_KEY, OnnxPolicy
 from vecenv.serialize._pipeline import Pipeline
-from vecenv.serialize._reading import read_agent
+from vecenv.serialize._reading import Statistics, read_agent
+from vecenv.serialize._spaces import space_to_json
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._transforms.stack import space_parts
 
+_MEANINGS = {
+    "observation": "raw, as the environment gives it",
+    "episode_start": "true for the first observation of an episode; it clears that row's history and state",
+    "history": "the output of this name with next_ before it, from the last call; zeros at first",
+    "state": "the output of this name with next_ before it, from the last call; zeros at first",
+    "action_masks": "true for each action that is allowed",
+}
 
-def export_onnx(checkpoint_dir: PathLike, output_file: PathLike) -> None:
-    """Write one ONNX file that takes raw observations and returns the deterministic actions.
 
-    Inputs, each with a batch axis: `observation` (or `observation.KEY` for each key) and, if frames are
-    stacked, `episode_start` and `history` (or `history.KEY`). Outputs: `action`, and `next_history`.
+def export_onnx(
+    checkpoint_dir: PathLike,
+    output_file: PathLike,
+    *,
+    statistics: Statistics = None,
+    custom_objects: dict[str, Any] | None = None,
+) -> None:
+    """Write one ONNX file that takes raw observations and returns the deterministic actions. Needs the extra `onnx`.
+
+    Inputs, each with a batch axis: `observation` (or `observation.KEY` for each key); with a frame stack, `history`
+    (or `history.KEY`); for a recurrent policy, `state.hidden` and `state.cell`; with either, `episode_start`; for a
+    maskable policy, `action_masks`. Outputs: `action`, and `next_NAME` for each history and state.
+
+    :param statistics: as for `load_policy`, as is `custom_objects`.
+    :raises ValueError: if the graph does not act as the policy does on made-up observations. Nothing is written then.
     """
-    require("onnx", "onnx", "export_onnx")
-    graph = _Graph(read_agent(checkpoint_dir))
-    outputs = ["action", *(f"next_{name}" for name in graph.examples if name.startswith("history"))]
-    stream = io.BytesIO()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # SB3's checks of shapes
-        warnings.simplefilter("ignore", DeprecationWarning)  # the newer exporter needs onnxscript, and is far slower
-        torch.onnx.export(
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require(module, "onnx", "export_onnx")
+    agent = read_agent(checkpoint_dir, None, statistics, custom_objects=custom_objects)
+    layers = agent.pipeline.stand_in()
+    agent.warn_of_notes()
+    policy = agent.archive.policy("cpu")
+    graph = _Graph(policy, Pipeline.of(chain(layers))).eval()
+    model = _export(graph)
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(_metadata(agent, graph)))
+    content = model.SerializeToString()
+    with generators_kept():
+        _check(OnnxPolicy(content, output_file), NormalizePolicy(policy, layers), graph, checkpoint_dir)
+    as_path(output_file).parent.mkdir(parents=True, exist_ok=True)
+    replace_file(as_path(output_file), content)
+
+
+def _export(graph: "_Graph") -> Any:
+    carried = [name for name in graph.examples if name.startswith(("history", "state"))]
+    batch, log = torch.export.Dim("batch"), logging.getLogger("torch.onnx")
+    distribution = torch.distributions.Distribution
+    with ExitStack() as stack, warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # about torch's own insides; the result is checked instead
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
+        stack.callback(distribution.set_default_validate_args, vars(distribution)["_validate_args"])
+        distribution.set_default_validate_args(False)  # a graph cannot raise
+        program = torch.onnx.export(
             graph,
-            tuple(graph.examples.values()),
-            stream,  # type: ignore[arg-type]
+            (list(graph.examples.values()),),
             input_names=list(graph.examples),
-            output_names=outputs,
-            dynamic_axes={name: {0: "batch"} for name in [*graph.examples, *outputs]},
-            opset_version=17,
-            dynamo=False,
+            output_names=["action", *(f"next_{name}" for name in carried)],
+            dynamic_shapes=([{0: batch}] * len(graph.examples),),
+            opset_version=18,
+            dynamo=True,
+            verbose=False,
         )
-    Path(output_file).parent.mkdir(parents=True, exist_ok=True)
-    replace_file(Path(output_file), stream.getvalue())
+    assert program
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    return model
+
+
+def _metadata(agent: Agent, graph: "_Graph") -> dict[str, Any]:
+    return {
+        "algorithm": agent.algorithm,
+        "environment": agent.environment,
+        "observation_space": space_to_json(agent.pipeline.observation_space),
+        "action_space": space_to_json(agent.pipeline.action_space),
+        "inputs": {
+            name: {
+                "shape": list(example.shape[1:]),
+                "dtype": example.numpy().dtype.name,
+                "meaning": _MEANINGS[name.partition(".")[0].rstrip("0123456789")],
+            }
+            for name, example in graph.examples.items()
+        },
+    }
+
+
+def _check(exported: OnnxPolicy, policy: NormalizePolicy, graph: "_Graph", path: PathLike) -> None:
+    """Play both for 16 steps, across the starts of episodes."""
+    space, generator = copy.deepcopy(policy.observation_space), np.random.default_rng(0)
+    space.seed(0)
+    state: Any = None
+    carried = None
+    wrong = 0
+    for step in range(16):
+        observations, starts, masks = stack([space.sample() for _ in range(3)]), step % np.array([5, 7, 99]) == 0, {}
+        if graph.masked:
+            masks["action_masks"] = generator.random((3, graph.examples["action_masks"].shape[1])) < 0.8
+        ours, carried = exported.predict(observations, carried, starts, True, **masks)
+        theirs, state = policy.predict(observations, state, starts, True, **masks)
+        wrong += (~np.isclose(ours, theirs, 1e-3, 1e-3, True)).reshape(3, -1).any(1).sum()
+    if wrong > 2:  # rounding may break a tie between two actions
+        raise ValueError(f"The ONNX graph of {path} gives other actions than its policy, in {wrong} of 48 tries.")
 
 
 def _named(prefix: str, key: Key) -> str:
@@ -55,18 +137,11 @@ def _named(prefix: str, key: Key) -> str:
 class _Graph(torch.nn.Module):
     """`NormalizePolicy.predict` in torch, for tracing. Observations are dicts; the key None is a plain array."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, policy: Any, pipeline: Pipeline) -> None:
         super().__init__()
-        pipeline = Pipeline.of(chain(agent.pipeline.stand_in()))
-        agent.warn_of_notes()
-        self.policy: Any = agent.archive.policy("cpu")
-        if isinstance(
-            self.policy,
-            maskable_policy_class() | contrib_class("common.recurrent.policies", "RecurrentActorCriticPolicy"),
-        ):
-            raise ValueError(
-                f"{type(self.policy).__name__} cannot be exported: recurrent state and action masks are not supported."
-            )
+        self.policy = policy
+        self.masked = isinstance(policy, maskable_policy_class())
+        self.recurrent = isinstance(policy, contrib_class("common.recurrent.policies", "RecurrentActorCriticPolicy"))
         space = pipeline.observation_space
         self.keys = list(space_parts(space))
         inputs = {
@@ -83,9 +158,15 @@ class _Graph(torch.nn.Module):
                 number += 1
             self.stages.append((transform, names))
             space = transform.output_space(space)
+        if self.recurrent:
+            shape = 2, policy.lstm_actor.num_layers, policy.lstm_actor.hidden_size
+            inputs["episode_start"] = np.ones(2, np.bool_)
+            inputs |= {name: np.zeros(shape, np.float32) for name in ("state.hidden", "state.cell")}
+        if self.masked:
+            inputs["action_masks"] = np.ones((2, policy.action_net.out_features), np.bool_)
         self.examples = {name: torch.from_numpy(array) for name, array in inputs.items()}
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         inputs = dict(zip(self.examples, tensors))
         parts = {key: inputs[_named("observation", key)] for key in self.keys}
         outputs: list[torch.Tensor] = []
@@ -93,23 +174,44 @@ class _Graph(torch.nn.Module):
             histories = {key: inputs[name] for key, name in names.items()}
             parts = transform.onnx(parts, histories, inputs.get("episode_start"))
             outputs += histories.values()
-        return self._finish(self._act(parts.get(None, parts))), *outputs
+        actions = self._finish(self._act(parts.get(None, parts), inputs, outputs))
+        return actions, *outputs
 
-    def _act(self, observation: Any) -> torch.Tensor:
+    def _act(self, observation: Any, inputs: dict[str, torch.Tensor], states: list[torch.Tensor]) -> torch.Tensor:
         policy, space = self.policy, self.policy.action_space
         methods = ("_predict", "get_distribution", "_get_action_dist_from_latent")
-        if not all(getattr(type(policy), name, None) is getattr(ActorCriticPolicy, name) for name in methods):
+        stock = all(getattr(type(policy), name, None) is getattr(ActorCriticPolicy, name) for name in methods)
+        if not (stock or self.masked or self.recurrent):
             return policy._predict(observation, deterministic=True)  # noqa: SLF001
         # Going round the distribution leaves its softmax and broadcasts out of the graph.
         features = BaseModel.extract_features(policy, observation, policy.pi_features_extractor)
+        if self.recurrent:
+            features = self._remember(features, inputs, states)
         outputs = policy.action_net(policy.mlp_extractor.forward_actor(features))
+        if self.masked:
+            outputs = torch.where(inputs["action_masks"], outputs, -1e8)
         if isinstance(space, spaces.Discrete):
             return outputs.argmax(1)
         if isinstance(space, spaces.MultiDiscrete):
             return torch.stack([logits.argmax(1) for logits in outputs.split(space.nvec.tolist(), 1)], 1)
         if isinstance(space, spaces.MultiBinary):
-            return (outputs > 0).float()
+            return outputs.unflatten(1, (-1, 2)).argmax(2) if self.masked else (outputs > 0).float()
         return outputs.tanh() if policy.squash_output else outputs
+
+    def _remember(
+        self, features: torch.Tensor, inputs: dict[str, torch.Tensor], states: list[torch.Tensor]
+    ) -> torch.Tensor:
+        """One step of the actor's LSTM, written out: torch's own form fixes the size of the batch."""
+        fresh = inputs["episode_start"][:, None, None]
+        hidden, cell = (torch.where(fresh, 0.0, inputs[name]) for name in ("state.hidden", "state.cell"))
+        hiddens, cells = [], []
+        for depth, (of_input, of_hidden, *biases) in enumerate(self.policy.lstm_actor.all_weights):
+            gates = features @ of_input.T + hidden[:, depth] @ of_hidden.T + sum(biases)
+            admit, keep, candidate, emit = gates.chunk(4, 1)
+            cells.append(keep.sigmoid() * cell[:, depth] + admit.sigmoid() * candidate.tanh())
+            hiddens.append(features := emit.sigmoid() * cells[-1].tanh())
+        states += [torch.stack(hiddens, 1), torch.stack(cells, 1)]
+        return features
 
     def _finish(self, actions: torch.Tensor) -> torch.Tensor:
         space = self.policy.action_space

@@ -1,18 +1,22 @@
 """The layers between a bare environment and its policy: recording them, and building them again."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from vecenv._errors import warn
-from vecenv.serialize._layer_kinds import Custom, Passive, transform_of, wrap
+from vecenv.serialize._layer_kinds import Custom, IgnoredLayer, Passive, transform_of, wrap
 from vecenv.serialize._spaces import SpacesOnly, shape_of
 from vecenv.wrappers._layer import chain, is_layer
 from vecenv.wrappers._transforms.base import Transform
 from vecenv.wrappers._transforms.normalize import Normalize
+
+_HOOKS = "VecEpisodeHooks"
 
 
 @dataclasses.dataclass
@@ -24,10 +28,12 @@ class Pipeline:
     transforms: list[Transform]
 
     @classmethod
-    def of(cls, members: list[Any]) -> "Pipeline":
+    def of(cls, members: list[Any], ignored: Sequence[IgnoredLayer] = ()) -> "Pipeline":
         """Record a backend and its layers."""
         layers = filter(is_layer, members)  # unpickled, it has no backend
-        return cls(members[0].observation_space, members[-1].action_space, list(map(transform_of, layers)))
+        return cls(
+            members[0].observation_space, members[-1].action_space, [transform_of(each, ignored) for each in layers]
+        )
 
     def __str__(self) -> str:
         return " -> ".join(["environment", *(str(t) for t in self.transforms if not isinstance(t, Passive))])
@@ -74,6 +80,7 @@ class Pipeline:
             raise self._needs_venv(supplied[-1])
         _check_shape("observations", bare.observation_space, self.observation_space)
         _check_shape("actions", venv.action_space, self.action_space)
+        _check_bounds(venv.action_space, self.action_space)
         start = next(i for i, t in enumerate(self.transforms) if t is needed[len(present) - 1]) + 1 if present else 0
         return self.transforms[start:]
 
@@ -86,17 +93,47 @@ class Pipeline:
         else:
             space, transforms = self.observation_space, self.transforms
         has = {type(layer).__name__ for layer in chain(venv)}
-        if absent := [t.name for t in self.transforms if isinstance(t, Passive) and t.is_users and t.name not in has]:
+        own = [t.name for t in self.transforms if isinstance(t, Passive) and t.is_users and not t.ignored]
+        if absent := [name for name in own if name not in has]:
             warn(
                 f"Training used {', '.join(absent)}, which was not seen to change observations or actions, so the "
                 "policy plays without it. If it does change them, pass a venv that has it."
             )
         return wrap(SpacesOnly(space, self.action_space), [t for t in transforms if t.affects_policy])
 
+    def for_training(self, venv: sb3.VecEnv) -> sb3.VecEnv:
+        """Complete `venv` so that every layer has its place. Those that cannot be rebuilt and are absent are named."""
+        own = [t.name for t in self.transforms if isinstance(t, Passive) and (t.is_users or t.name == _HOOKS)]
+        missing = self.missing_from(venv)
+        # The user's outermost layers come off, and go back on where training had them.
+        peeled: list[Any] = []
+        while is_layer(venv) and type(venv).__name__ in own and type(venv).__name__ in map(str, missing):
+            peeled.append(venv)
+            venv = venv.venv
+        for transform in missing:
+            if peeled and type(peeled[-1]).__name__ == str(transform):
+                layer = peeled.pop()
+                layer.venv, layer.observation_space, venv = venv, venv.observation_space, layer
+            else:
+                venv = wrap(venv, [transform])
+        has = [str(transform_of(layer, own)) for layer in chain(venv)[1:]]
+        had = [str(t) for t in self.transforms if str(t) in own or not isinstance(t, Passive)]
+        absent = [name for name in own if name not in has + [type(layer).__name__ for layer in peeled]]
+        if peeled or (
+            set(own) & set(has) and [name for name in has if name in had] != [name for name in had if name in has]
+        ):
+            raise ValueError(f"The layers of venv are not in the order of training: {' -> '.join(had)}. Reorder them.")
+        if absent:
+            warn(f"Training used {', '.join(absent)}, which venv lacks. To train on as before, put that around venv.")
+        for subclass in filter(None, (t.subclass for t in missing if isinstance(t, Normalize))):
+            warn(f"Training used {subclass}, and goes on with a plain VecNormalize. resumable_learn keeps subclasses.")
+        return venv
+
     def _needs_venv(self, custom: Transform) -> ValueError:
         return ValueError(
             f"Training used {custom}, a layer that may change observations or actions and cannot be replayed, so "
-            f"venv must supply it. Pass a venv that has the layers up to and including it: {self}."
+            f"venv must supply it. Pass a venv that has the layers up to and including it: {self}. If it only serves "
+            f"training, save with ignore_layers=[{custom}]."
         )
 
 
@@ -106,6 +143,16 @@ def _check_shape(what: str, given: spaces.Space, trained: spaces.Space) -> None:
             f"venv has {what} of shape {shape_of(given)}, but training had {shape_of(trained)}. "
             "Pass the environment that was trained on, with the wrappers that it had."
         )
+
+
+def _check_bounds(given: spaces.Space, trained: spaces.Space) -> None:
+    if isinstance(given, spaces.Box) and isinstance(trained, spaces.Box):
+        ours, theirs = ([space.low, space.high] for space in (given, trained))
+        if not np.allclose(ours, theirs):
+            raise ValueError(
+                f"venv takes actions from {given.low} to {given.high}, but training had {trained.low} to "
+                f"{trained.high}. Give it the wrappers that training had, such as RescaleAction."
+            )
 
 
 def with_sb3s_layers(space: spaces.Space, action_space: spaces.Space) -> list[sb3.VecEnvWrapper]:

@@ -1,12 +1,13 @@
-"""Carries a saved replay buffer over to a resumed model."""
+"""Writes a replay buffer, and carries a saved one over to a resumed model."""
 
-from typing import Any
+import pickle
+from typing import Any, BinaryIO
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
-from vecenv._batches import map_arrays
+from vecenv._batches import by_key, map_arrays
 
 _FIELDS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
@@ -16,13 +17,38 @@ def has_independent_rows(buffer: Any) -> bool:
     return type(buffer) in (ReplayBuffer, DictReplayBuffer) and not buffer.optimize_memory_usage
 
 
+def write(buffer: Any, file: BinaryIO) -> None:
+    """Pickle the buffer straight from its own memory, less the rows that it has not reached. SB3 opens the result."""
+    stock = type(buffer).__module__.startswith("stable_baselines3.") and not buffer.full
+    arrays = {id(part) for field in _FIELDS if stock for part in by_key(getattr(buffer, field, None)).values()}
+
+    class Trimming(pickle.Pickler):
+        def reducer_override(self, array: Any) -> Any:
+            if not (isinstance(array, np.ndarray) and id(array) in arrays):
+                return NotImplemented
+            used = array[: buffer.pos + 1]  # optimize_memory_usage writes one row ahead
+            return np.pad, (used, [(0, len(array) - len(used))] + [(0, 0)] * (array.ndim - 1))
+
+    Trimming(file, 5).dump(buffer)
+
+
+def end_episodes(buffer: Any) -> None:
+    """Mark the episodes under way as cut off, in a buffer that reads along its columns."""
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.truncate_last_trajectory()
+    elif isinstance(buffer, ReplayBuffer) and type(buffer) not in (ReplayBuffer, DictReplayBuffer) and buffer.size():
+        last = buffer.pos - 1
+        if buffer.handle_timeout_termination:
+            buffer.timeouts[last] = np.where(buffer.dones[last], buffer.timeouts[last], 1)
+            buffer.dones[last] = 1
+
+
 def restore(model: Any, saved: Any) -> None:
     """Give `model` the transitions in `saved`, laid out for its own number of environments."""
     if saved.n_envs == model.n_envs:
         saved.device = model.device
         if isinstance(saved, HerReplayBuffer):
             saved.set_env(model.env)
-            saved.truncate_last_trajectory()
         model.replay_buffer = saved
         return
     if not has_independent_rows(saved):

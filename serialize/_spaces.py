@@ -12,13 +12,26 @@ _MAX_ELEMENTS = 2**26
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
-    """One number if all are alike. JSON has no infinity, so that is a string."""
-    values = [value if math.isfinite(value) else str(value) for value in bound.ravel().tolist()]
-    return values[0] if len(set(values)) == 1 else values
+    """One number if all are alike, and for a large bound only what varies. JSON has no infinity, so that is text."""
+    compact = bound
+    for axis in range(bound.ndim):
+        if bound.size and (compact == (first := compact.take([0], axis))).all():
+            compact = first
+    kept = compact if compact.size == 1 or bound.size > 1024 else bound
+    values = [value if math.isfinite(value) else str(value) for value in kept.ravel().tolist()]
+    return (
+        values[0] if kept.size == 1 else values if kept.size == bound.size else {"shape": kept.shape, "values": values}
+    )
 
 
 def _bound_from_json(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    if isinstance(value, dict):
+        return np.full(shape, np.array(value["values"], dtype).reshape(value["shape"]))
     return np.array(value, dtype).reshape(shape) if isinstance(value, list) else np.full(shape, np.array(value, dtype))
+
+
+def _dtype_of(space: spaces.Space) -> dict[str, str]:
+    return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
 
 
 def space_to_json(space: spaces.Space) -> dict[str, Any]:
@@ -27,9 +40,9 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
         bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
         return {"type": "Box", "shape": list(map(int, space.shape)), "dtype": str(space.dtype), **bounds}
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **_dtype_of(space)}
     if isinstance(space, spaces.MultiDiscrete):
-        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), **_dtype_of(space)}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, spaces.Dict):
@@ -52,10 +65,11 @@ def space_from_json(entry: dict[str, Any]) -> spaces.Space:
             raise ValueError(f"it has a space of dtype {dtype}")
         low, high = (_bound_from_json(entry[end], shape, dtype) for end in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
+    options: Any = {"dtype": np.dtype(entry["dtype"]).type} if "dtype" in entry else {}
     if kind == "Discrete":
-        return spaces.Discrete(entry["n"], start=entry["start"])
+        return spaces.Discrete(entry["n"], start=entry["start"], **options)
     if kind == "MultiDiscrete":
-        return spaces.MultiDiscrete(entry["nvec"], start=entry["start"])
+        return spaces.MultiDiscrete(entry["nvec"], start=entry["start"], **options)
     if kind == "MultiBinary":
         return spaces.MultiBinary(entry["n"])
     if kind == "Dict":

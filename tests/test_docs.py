@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def _blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page, "python")], ids=lambda page: page.name)
@@ -27,12 +27,12 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", path.read_text(), re.M)
+                title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", path.read_text("utf-8"), re.M)
             ]
 
 
@@ -46,7 +46,7 @@ def test_links_lead_somewhere(page):
     ],
 )
 def test_an_example_runs(name, arguments, printed, written, tmp_path):
-    assert printed in run_script(tmp_path, (ROOT / f"examples/{name}.py").read_text(), *arguments).stdout
+    assert printed in run_script(tmp_path, (ROOT / f"examples/{name}.py").read_text("utf-8"), *arguments).stdout
     assert list((tmp_path / "runs").glob(written))
 
 
@@ -54,7 +54,7 @@ def test_an_example_runs(name, arguments, printed, written, tmp_path):
 def test_the_benchmarks_run_in_quick_mode(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--out", tmp_path]
     subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=400)
-    assert len(json.loads((tmp_path / "results.json").read_text())["targets"]) > 30
+    assert len(json.loads((tmp_path / "results.json").read_text("utf-8"))["targets"]) > 30
     assert (tmp_path / "throughput.png").exists()
 
 

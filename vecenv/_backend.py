@@ -75,7 +75,10 @@ class Backend(VecEnv):
         self._finalizer = weakref.finalize(self, scheduler.close) if transport else None
         try:
             place(scheduler, n_workers, inline)
-            [(space, action_space, metadata)] = scheduler.call([0], Call("the reading of its spaces", calls.describe))
+            # Described now, so that a save needs no worker: it may run in a signal handler, or after their death.
+            [(space, action_space, metadata, self._description)] = scheduler.call(
+                [0], Call("the reading of its spaces", calls.describe)
+            )
             scheduler.allocate(space, action_space)
             if on_failure == "restart" or restart_interval is not None:
                 scheduler.restarts = Restarts(space, n_envs, on_failure == "restart", max_restarts, restart_interval)

@@ -1,6 +1,7 @@
 """Reading files with errors that name them, and writing files that are never half there."""
 
 import errno
+import math
 import os
 import time
 import uuid
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
+
+from vecenv._types import PathLike
 
 _PATIENCE_SECONDS = 10.0 if os.name == "nt" else 0.0
 _T = TypeVar("_T")
@@ -26,6 +29,11 @@ def naming(path: object) -> Iterator[None]:
         raise
     except ValueError as error:
         raise BadFileError(f"{path} cannot be read: {str(error).rstrip('.')}.") from error
+
+
+def as_path(path: PathLike) -> Path:
+    """A user's path, with `~` for the home folder."""
+    return Path(path).expanduser()
 
 
 def check_start(start: bytes) -> None:
@@ -58,7 +66,7 @@ def remove(path: Path) -> None:
     patiently(path.unlink, missing_ok=True)
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path, limit: float = math.inf) -> bytes:
     """Return the content of a file of at most `limit` bytes."""
     with naming(path), open_file(path) as file:
         if os.fstat(file.fileno()).st_size > limit:

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv._engine.compatibility import as_gymnasium
+from vecenv._engine.description import MADE_BY
 from vecenv._engine.shard import REBUILDING
 
 Wrapper = Callable[..., gym.Env]
@@ -39,7 +40,9 @@ class Recipe:
             env.action_space.seed(self.seed + self.rank)
         env = self._monitored(env)
         for wrapper, kwargs in self.wrappers:
-            env = wrapper(env, **copy_config(kwargs))
+            inner, env = env, wrapper(env, **copy_config(kwargs))
+            if type(env) is wrapper:
+                vars(env)[MADE_BY] = wrapper, kwargs, inner
         return env
 
     def _make(self) -> gym.Env:

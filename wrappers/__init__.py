@@ -9,6 +9,7 @@ __all__ = [
     "Episode",
     "EpisodeHook",
     "Layer",
+    "LogEnvHealth",
     "LogEpisodeMetrics",
     "RecordEpisodes",
     "StepBatch",
@@ -21,7 +22,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from vecenv._types import StepBatch
-    from vecenv.wrappers._callbacks import LogEpisodeMetrics, StopAtFrameBudget
+    from vecenv.wrappers._callbacks import LogEnvHealth, LogEpisodeMetrics, StopAtFrameBudget
     from vecenv.wrappers._count_frames import CountFrames
     from vecenv.wrappers._episode import Episode, EpisodeHook
     from vecenv.wrappers._layer import Layer
@@ -38,6 +39,7 @@ else:
             "EpisodeHook": "._episode",
             "Layer": "._layer",
             "StepBatch": "vecenv._types",
+            "LogEnvHealth": "._callbacks",
             "LogEpisodeMetrics": "._callbacks",
             "RecordEpisodes": "._video",
             "StopAtFrameBudget": "._callbacks",

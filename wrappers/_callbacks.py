@@ -1,6 +1,34 @@
-"""SB3 callbacks for what hooks and `CountFrames` put in the infos."""
+"""SB3 callbacks that log what the environments and their layers report."""
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+
+from vecenv._batches import by_key
+from vecenv.wrappers._layer import chain
+from vecenv.wrappers._statistics.files import observation_statistics
+from vecenv.wrappers._transforms.moments import standardize
+
+
+class LogEnvHealth(BaseCallback):
+    """Writes to SB3's logger what share of the values `VecNormalize` clips, and how often environments restarted.
+
+    The names are `env/clipped_observations`, `env/clipped_rewards` and `env/restarts`.
+    """
+
+    def _on_step(self) -> bool:
+        if normalizer := self.model.get_vec_normalize_env():
+            raw, clip = by_key(normalizer.old_obs), normalizer.clip_obs
+            clipped = [
+                np.abs(standardize(raw[key], part.mean, part.var, normalizer.epsilon, np.inf)).ravel() > clip
+                for key, part in observation_statistics(vars(normalizer)).items()
+            ]
+            if clipped:
+                self.logger.record_mean("env/clipped_observations", np.concatenate(clipped).mean())
+            if normalizer.norm_reward:
+                at_limit = np.abs(self.locals["rewards"]) >= np.float32(normalizer.clip_reward)
+                self.logger.record_mean("env/clipped_rewards", at_limit.mean())
+        self.logger.record("env/restarts", sum(getattr(chain(self.training_env)[0], "restart_counts", ())))
+        return True
 
 
 class LogEpisodeMetrics(BaseCallback):

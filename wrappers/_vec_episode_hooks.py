@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
@@ -11,6 +10,7 @@ from vecenv._backend import Backend, scheduler_of
 from vecenv._batches import take
 from vecenv._engine import calls
 from vecenv._engine.protocol import Call
+from vecenv._files import as_path
 from vecenv._types import Actions, EnvIds, Observations, PathLike, StepBatch
 from vecenv.wrappers._episode import EpisodeHook, EpisodeTracker, HookedEnv
 from vecenv.wrappers._layer import Layer
@@ -39,7 +39,7 @@ class VecEpisodeHooks(Layer):
         backend = venv.unwrapped
         scheduler = scheduler_of(backend, "VecEpisodeHooks") if isinstance(backend, Backend) else None
         workers = [*map(scheduler.workers.index, scheduler.owners)] if scheduler else range(self.num_envs)
-        folder = None if log_dir is None else Path(log_dir).absolute()
+        folder = None if log_dir is None else as_path(log_dir).absolute()
 
         def trackers(beside_env: bool) -> list[EpisodeTracker]:
             chosen = [hook for hook in hooks if bool(hook.beside_env) == beside_env]

@@ -46,8 +46,7 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
         self.n_offset = int(n_offset)
         self._stack = cast(FrameStack, FrameStack.of(self))
         self._history = self._stack.initial_state(venv.observation_space, self.num_envs)
-        for part, ring in zip(sb3_parts(self).values(), self._history if n_offset == 1 else ()):
-            part.stacked_obs = ring[0]  # where scripts look for the current stack
+        expose_stacks(self)
         if dtype := rounding_dtype(sb3.unwrap_vec_normalize(venv), self):
             warn(
                 f"VecFrameStack rounds the normalized observations to {dtype}, the dtype of their space, as SB3 "
@@ -69,3 +68,9 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
                     "VecFrameStack got an episode's end without info['terminal_observation'], so it cannot stack that."
                 )
             return StepBatch(self._stack.step(step.observations, self._history, starts, terminals, rows), *step[1:])
+
+
+def expose_stacks(layer: VecFrameStack) -> None:
+    """Show the current stacks where scripts look for them in SB3's layer."""
+    for part, ring in zip(sb3_parts(layer).values(), vars(layer)["_history"] if layer.n_offset == 1 else ()):
+        part.stacked_obs = ring[0]

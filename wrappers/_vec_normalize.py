@@ -4,7 +4,6 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +15,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
 from vecenv._errors import warn
+from vecenv._files import as_path
 from vecenv._types import Actions, EnvIds, EnvSelection, Key, Observations, PathLike, StepBatch
 from vecenv.wrappers._layer import Layer, all_envs, chain
 from vecenv.wrappers._nonfinite import replace_nonfinite
@@ -228,7 +228,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
     def save(self, save_path: PathLike) -> None:
         """Write a file that SB3 opens too. If that fails, a file already there is left as it was."""
         plain = type(self) is VecNormalize
-        files.write_pickle(Path(save_path), files.stock_normalizer(self.__getstate__()) if plain else self)
+        files.write_pickle(as_path(save_path), files.stock_normalizer(self.__getstate__()) if plain else self)
 
     @staticmethod
     def load(load_path: PathLike, venv: sb3.VecEnv) -> "VecNormalize":
@@ -236,7 +236,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
         :raises ValueError: if the file is damaged, or its statistics do not fit `venv`.
         """
-        kind, state = files.read_normalizer(Path(load_path))
+        kind, state = files.read_normalizer(as_path(load_path))
         if state.get("norm_obs") and is_normalized(venv):
             warn(
                 f"{load_path} is being loaded around an environment that is already normalized, so observations "
@@ -246,17 +246,17 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
     def save_running_average(self, path: PathLike) -> None:
         """Write `obs_rms.pkl` and `ret_rms.pkl` into the folder `path`, as Stable Baselines 2 did."""
-        Path(path).mkdir(parents=True, exist_ok=True)
+        as_path(path).mkdir(parents=True, exist_ok=True)
         for name in ("obs_rms", "ret_rms"):
             if name in vars(self):
-                files.write_pickle(Path(path, f"{name}.pkl"), vars(self)[name])
+                files.write_pickle(as_path(path) / f"{name}.pkl", vars(self)[name])
 
     def load_running_average(self, path: PathLike) -> None:
         """Take the statistics from the folder `path`, leaving the settings as they are."""
-        loaded = {"ret_rms": files.read_running_average(Path(path, "ret_rms.pkl"))}
+        loaded = {"ret_rms": files.read_running_average(as_path(path) / "ret_rms.pkl")}
         if "obs_rms" in vars(self):
-            loaded["obs_rms"] = files.read_running_average(Path(path, "obs_rms.pkl"))
-            files.check_fit(loaded["obs_rms"], self.observation_space, Path(path, "obs_rms.pkl"))
+            loaded["obs_rms"] = files.read_running_average(as_path(path) / "obs_rms.pkl")
+            files.check_fit(loaded["obs_rms"], self.observation_space, as_path(path) / "obs_rms.pkl")
         vars(self).update(loaded)
 
 

@@ -6,7 +6,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv.serialize import SaveBestCheckpoint, SaveCheckpoints
 from vecenv.serialize._lean.cache import contrib_class
-from vecenv.wrappers import LogEpisodeMetrics, StopAtFrameBudget, VecFrameStack, VecNormalize
+from vecenv.serialize._resuming.run import Keeper
+from vecenv.wrappers import LogEnvHealth, LogEpisodeMetrics, StopAtFrameBudget, VecFrameStack, VecNormalize
 from vecenv.wrappers._layer import chain
 
 _CALLBACKS = (
@@ -15,6 +16,8 @@ _CALLBACKS = (
     sb3.StopTrainingOnMaxEpisodes,
     sb3.StopTrainingOnNoModelImprovement,
     sb3.StopTrainingOnRewardThreshold,
+    Keeper,
+    LogEnvHealth,
     LogEpisodeMetrics,
     SaveBestCheckpoint,
     SaveCheckpoints,

@@ -6,6 +6,7 @@ as before. The parameters themselves are left where they are.
 """
 
 import sys
+from functools import cache
 from operator import is_
 from typing import Any
 
@@ -33,6 +34,20 @@ _GLOBAL_HOOKS = [
 ]
 
 
+@cache
+def _rounds_alike_everywhere() -> bool:
+    """Whether an element's result is independent of its place. On Windows only the vectorized loop fuses products."""
+    values = torch.rand(3, 1024, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    results = []
+    for size in (1024, 3):
+        moments = values[:2].clone()
+        for first, second, gradient in zip(*(row.split(size) for row in (*moments, values[2]))):
+            first.lerp_(gradient, 0.1)
+            second.mul_(0.9).addcmul_(gradient, gradient, value=0.1).sqrt_().div_(0.7).add_(1e-5)
+        results.append(moments)
+    return torch.equal(*results)
+
+
 class FlatOptimizer:
     """Supplies a faster `zero_grad` and `step` for `optimizer`."""
 
@@ -54,6 +69,8 @@ class FlatOptimizer:
                 raise NotStock(f"it uses {next(filter(group.get, _OPTIONS), 'a tensor as its learning rate')}")
             if any(map(vars(optimizer).get, _HOOKS)) or any(_GLOBAL_HOOKS):
                 raise NotStock("it has a hook")
+            if not _rounds_alike_everywhere():
+                raise NotStock("this build of torch rounds the ends of a tensor differently from its middle")
         except NotStock as reason:
             report("the optimizer", str(reason))
             return False

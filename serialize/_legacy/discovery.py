@@ -5,7 +5,9 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from vecenv.serialize._folder import MANIFEST, MODEL, read_manifest
+from vecenv._files import BadFileError
+from vecenv.serialize._folder import MANIFEST, MODEL, ForeignManifestError, is_copy, read_manifest
+from vecenv.wrappers._statistics.inert_pickle import names_in
 
 _NUMBERED = re.compile(r"(.*)_(\d+)_steps\.zip")
 _STATISTICS = re.compile(r"(.*vec_?normalize.*|normalize|obs_rms)\.pkl", re.IGNORECASE)
@@ -24,13 +26,29 @@ def resolve(path: Path) -> Path:
 
 def checkpoint_folder(path: Path) -> Path | None:
     """Return the vecenv checkpoint that `path` is, or is a file of."""
-    folder = path.parent if path.name in (MODEL, MANIFEST) and not path.is_dir() else path
-    return folder if (folder / MANIFEST).exists() else None
+    folder = path if path.is_dir() else path.parent
+    if not (folder / MANIFEST).exists():
+        return None
+    meant = path == folder or path.name in (MODEL, MANIFEST)
+    try:
+        entry = read_manifest(folder)["files"][MODEL]
+    except ForeignManifestError:
+        return None
+    except BadFileError:  # reading the checkpoint will say what is wrong with it
+        return folder if meant and (folder / MODEL).exists() else None
+    return folder if meant or is_copy(path, entry) else None
 
 
 def is_statistics(path: Path) -> bool:
     """Whether the file is named as statistics are."""
     return bool(_STATISTICS.fullmatch(path.name))
+
+
+def holds_statistics(path: Path) -> bool:
+    """Whether the file is a pickle that starts with a normalizer or running statistics, whatever its name."""
+    with open(path, "rb") as file:
+        names = names_in(file.read(2**12))
+    return bool(names & {"VecNormalize", "RunningMeanStd", "obs_rms"}) and "policy_kwargs" not in names
 
 
 def _files(folder: Path) -> list[Path]:
@@ -58,14 +76,17 @@ def _is_model(path: Path) -> bool:
 def find_model(path: Path) -> Path:
     """Return the model file that `path` is or holds."""
     if not path.is_dir():
-        if is_statistics(path) and path.name.endswith(".pkl"):
+        if is_statistics(path) or holds_statistics(path):
             raise ValueError(f"{path} holds statistics, not a model. Pass its folder, or the model's file.")
         return path
     files = [file for file in _files(path) if file.suffix in (".zip", ".pkl") and not is_statistics(file)]
     files = [file for file in files if not re.search("ret_rms|replay_buffer", file.name)]
-    model = _the_one(
-        [file for file in files if _is_model(file)] or files, "models", path, "Pass the file that you mean."
-    )
+    # The zoo's training also writes best_model.zip and numbered models, but its `enjoy` takes ENV.zip.
+    finals = [file for file in files if (file.with_suffix("") / "config.yml").exists()]
+    models = [file for file in files if _is_model(file)]
+    if len(finals) == 1 and all(m in finals or m.stem == "best_model" or _NUMBERED.fullmatch(m.name) for m in models):
+        return finals[0]
+    model = _the_one(models or files, "models", path, "Pass the file that you mean.")
     if model is None:
         inside = sorted(sub.name for sub in path.iterdir() if (sub / MANIFEST).exists())
         hint = f" Pass one of the checkpoints in it: {', '.join(inside)}." if inside else ""
@@ -97,7 +118,7 @@ def find_config(folder: Path, model: Path | None) -> Path | None:
 def find_statistics(folder: Path, model: Path | None, notes: list[str]) -> Path | None:
     """Return the statistics that go with `model`, or with the folder if no model is named."""
     files = [file for side in side_folders(folder, model) for file in _files(side) if is_statistics(file)]
-    if model and (folder / MANIFEST).exists():
+    if model and checkpoint_folder(folder):
         files = [file for file in files if file.parent != folder or file.name not in read_manifest(folder)["files"]]
     numbered = [file for file in files if _NUMBERED_STATISTICS.fullmatch(file.name)]
     if model is None:
@@ -119,3 +140,18 @@ def find_statistics(folder: Path, model: Path | None, notes: list[str]) -> Path 
             "numbered models. Pass one of those models, or name the file with statistics=..."
         )
     return _the_one(files, "statistics files", folder, "Name the one that you mean with statistics=...")
+
+
+def unclaimed_statistics(model: Path) -> list[Path]:
+    """Statistics near `model` that no layout gives to it or to another model. They may be its own."""
+    folder = model.parent
+    beside = [file for file in _files(folder) if file.suffix == ".pkl" and not is_statistics(file)]
+    homeless = [sub for sub in folder.iterdir() if (sub / "config.yml").exists() and not Path(f"{sub}.zip").exists()]
+    return [*filter(holds_statistics, beside), *(f for sub in homeless for f in _files(sub) if is_statistics(f))]
+
+
+def find_buffer(model: Path) -> Path | None:
+    """Return the replay buffer that rl-zoo3 or `CheckpointCallback` saved with `model`."""
+    step = _NUMBERED.fullmatch(model.name)
+    path = model.with_name(f"{step[1]}_replay_buffer_{step[2]}_steps.pkl" if step else "replay_buffer.pkl")
+    return path if path.exists() else None

@@ -1,7 +1,7 @@
 """Puts another library's model, statistics and settings together as an `Agent`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -10,11 +10,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._files import BadFileError, read_bytes
 from vecenv.serialize import _algorithms
-from vecenv.serialize._archive import MARK, MAX_ARCHIVE_BYTES, Archive
+from vecenv.serialize._archive import MARK, Archive
 from vecenv.serialize._checkpoint import Agent
 from vecenv.serialize._folder import MANIFEST
 from vecenv.serialize._layer_kinds import transform_of
 from vecenv.serialize._legacy import discovery
+from vecenv.serialize._legacy.ownership import vetted
 from vecenv.serialize._legacy.tensorflow_agents import read_tensorflow_agent
 from vecenv.serialize._legacy.zoo import ZooConfig, read_config
 from vecenv.serialize._pipeline import Pipeline, with_sb3s_layers
@@ -26,60 +27,67 @@ from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._vec_frame_stack import VecFrameStack
 
 
+def read_statistics(path: Path, config: ZooConfig | None) -> Normalize:
+    """Read a saved normalizer, or `obs_rms.pkl` with what lies beside it."""
+    state = read_normalizer(path)[1]
+    if path.name == "obs_rms.pkl":  # stores no settings
+        state.update(config.normalize if config and isinstance(config.normalize, dict) else {})
+        if path.with_name("ret_rms.pkl").exists():
+            state["ret_rms"] = read_running_average(path.with_name("ret_rms.pkl"))
+    return Normalize(state, path)
+
+
 def read_settings(
-    folder: Path, model: Path | None, named: Path | None, notes: list[str]
+    folder: Path, model: Path | None, named: Path | Literal[False] | None, notes: list[str]
 ) -> tuple[ZooConfig | None, Normalize | None]:
     """Return the zoo's settings and the normalizer that go with `model`, where there are any."""
     config_path = discovery.find_config(folder, model)
     config = read_config(config_path) if config_path else None
     normalize = config.normalize if config else None
-    path = named or (None if normalize is False else discovery.find_statistics(folder, model, notes))
-    if path is None:
-        if isinstance(normalize, dict):
-            raise FileNotFoundError(
-                f"{config_path} says normalize, but the statistics (vecnormalize.pkl) are gone from its folder. "
-                "The agent would play badly without them: restore that file."
-            )
-        if lone := [side for side in discovery.side_folders(folder, model) if (side / "ret_rms.pkl").exists()]:
-            raise FileNotFoundError(f"{lone[0] / 'obs_rms.pkl'} is missing, though ret_rms.pkl is there. Restore it.")
+    if named is False or (normalize is False and not named):
         return config, None
-    state = read_normalizer(path)[1]
-    if path.name == "obs_rms.pkl":  # stores no settings
-        state.update(normalize if isinstance(normalize, dict) else {})
-        if path.with_name("ret_rms.pkl").exists():
-            state["ret_rms"] = read_running_average(path.with_name("ret_rms.pkl"))
-    return config, Normalize(state, path)
+    if path := named or discovery.find_statistics(folder, model, notes):
+        return config, read_statistics(path, config)
+    if isinstance(normalize, dict):
+        raise FileNotFoundError(
+            f"{config_path} says normalize, but the statistics (vecnormalize.pkl) are gone from its folder. "
+            "The agent would play badly without them: restore that file."
+        )
+    if lone := [side for side in discovery.side_folders(folder, model) if (side / "ret_rms.pkl").exists()]:
+        raise FileNotFoundError(f"{lone[0] / 'obs_rms.pkl'} is missing, though ret_rms.pkl is there. Restore it.")
+    return config, None
 
 
-def read_foreign(path: Path, venv: VecEnv | None, statistics: Path | None) -> Agent:
+def read_foreign(path: Path, venv: VecEnv | None, statistics: Path | Literal[False] | None) -> Agent:
     """Read the agent that `path` is or holds. `venv`, if given, settles what the files leave open."""
     model = discovery.find_model(path)
-    content = read_bytes(model, MAX_ARCHIVE_BYTES)
+    content = read_bytes(model)
     notes: list[str] = []
     archive = Archive(model, content) if content.startswith(b"PK") or model.suffix == ".zip" else None
     trainable = archive is not None and "parameters" not in archive.names
     if archive and trainable:
         layout, algorithm = "Stable-Baselines3", _algorithms.infer(archive.data)
         if MARK in archive.names:
+            cause = "is of another save" if discovery.checkpoint_folder(model.parent) else "is missing"
             raise FileNotFoundError(
-                f"{model.parent / MANIFEST} is missing, and {model.name} cannot be played right without the layers "
-                "that it lists. Copy the whole checkpoint folder, with its names unchanged."
+                f"{model.parent / MANIFEST} {cause}, and {model.name} cannot be played right without the layers "
+                "that its own lists. Copy the whole checkpoint folder, with its names unchanged."
             )
     else:
         layout, algorithm, archive = read_tensorflow_agent(model, content, venv, notes)
     config, normalizer = read_settings(model.parent, model, statistics, notes)
+    if statistics is None and not (config and config.normalize is not None):
+        normalizer = vetted(archive, normalizer, notes)
+    pipeline = _pipeline(archive, normalizer, config.frame_stack if config else None, venv)
+    agent = Agent(algorithm, archive, pipeline, layout, notes, trainable, discovery.find_buffer(model))
     if config:
-        layout += ", in a zoo folder"
+        agent.layout += ", in a zoo folder"
+        agent.environment = config.environment
         if config.wrappers:
             notes.append(f"It was trained with an env_wrapper. The environment needs: {', '.join(config.wrappers)}.")
-    # Only under VecNormalize does an on-policy algorithm keep original observations.
-    if not normalizer and "gae_lambda" in archive.data and archive.data.get("_last_original_obs"):
-        notes.append(
-            f"{model.name} was trained under VecNormalize, but no statistics are beside it. Unless only rewards were "
-            "normalized, it will play badly: name their file with statistics=..."
-        )
-    pipeline = _pipeline(archive, normalizer, config.frame_stack if config else None, venv)
-    return Agent(algorithm, archive, pipeline, layout, notes, trainable)
+        if config.env_kwargs and not (venv and config.environment):
+            notes.append(f"It was trained with env_kwargs. The environment needs: {config.env_kwargs}.")
+    return agent
 
 
 def _pipeline(archive: Archive, normalizer: Normalize | None, n_stack: int | None, venv: VecEnv | None) -> Pipeline:

@@ -25,7 +25,8 @@ _SUPPORTED = "Only the MLP policies of PPO2, PPO1, A2C and SAC are supported"
 # Each algorithm, by a setting that only it (or none later in the list) saves.
 _SB2_ALGORITHMS = {
     "noptepochs": "PPO2", "timesteps_per_actorbatch": "PPO1", "timesteps_per_batch": "TRPO", "kfac_clip": "ACKTR",
-    "replay_ratio": "ACER", "n_sampled_goal": "HER", "policy_delay": "TD3", "actor_lr": "DDPG",
+    "replay_ratio": "ACER", "n_sampled_goal": "HER", "target_policy_noise": "TD3",
+    "actor_lr": "DDPG",
     "exploration_fraction": "DQN", "tau": "SAC", "alpha": "A2C",
 }  # fmt: skip
 # The zoo's two custom policies differ from MlpPolicy only in their sizes.
@@ -92,8 +93,8 @@ def _sb2_model(settings: dict[str, Any], weights: Any) -> Any:
         else "a custom policy"
     )
     kwargs = settings.get("policy_kwargs") or {}
-    if "sac.policies" in policy:
-        algorithm = "SAC"
+    for package, name in (("sac", "SAC"), ("td3", "TD3"), ("ddpg", "DDPG"), ("deepq", "DQN")):
+        algorithm = name if policy.startswith(f"stable_baselines.{package}.") and algorithm != "HER" else algorithm
     if algorithm not in ("PPO2", "PPO1", "A2C", "SAC") or not _SB2_POLICIES.fullmatch(policy):
         raise ValueError(f"it holds {algorithm} of Stable Baselines 2, with {policy}. {_SUPPORTED}")
     if unknown := [

@@ -1,16 +1,19 @@
-"""rl-zoo3's `config.yml`."""
+"""rl-zoo3's `config.yml` and `args.yml`."""
 
 import ast
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
+from vecenv._engine.description import Description, plain_arguments
 from vecenv._files import naming, read_bytes
 from vecenv._lazy import require
 from vecenv.wrappers._statistics.files import DEFAULTS
 
 _MAX_BYTES = 2**18
 _MAX_DEPTH = 32
+_INFINITY = r"""\b(?:(?:np|numpy|math)\.inf\b|float\(["']inf["']\))"""
 
 
 @dataclasses.dataclass
@@ -21,9 +24,30 @@ class ZooConfig:
     #: The normalizer's arguments; False if it was turned off, None if it is not mentioned.
     normalize: dict[str, Any] | bool | None = None
     wrappers: list[str] = dataclasses.field(default_factory=list)
+    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    #: None unless the files describe all of it.
+    environment: Description | None = None
 
 
 def read_config(path: Path) -> ZooConfig:
+    """Read `config.yml`, and the `args.yml` beside it."""
+    settings = _read_mapping(path)
+    arguments = _read_mapping(path.with_name("args.yml")) if path.with_name("args.yml").exists() else {}
+    with naming(path):
+        frame_stack = settings.get("frame_stack") or 1
+        if type(frame_stack) is not int or not 0 < frame_stack <= 10_000:
+            raise ValueError("its frame_stack is not a small positive integer")
+        wrappers = [name for key in ("env_wrapper", "vec_env_wrapper") for name in _wrapper_names(settings.get(key))]
+        config = ZooConfig(frame_stack, _normalize(settings.get("normalize")), wrappers)
+    for source in (settings, arguments):
+        config.env_kwargs |= source["env_kwargs"] if isinstance(source.get("env_kwargs"), dict) else {}
+    if isinstance(arguments.get("env"), str) and not wrappers:
+        kwargs = plain_arguments(config.env_kwargs)
+        config.environment = {"id": arguments["env"], "module": None, "kwargs": kwargs, "wrappers": []}
+    return config
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
     """Read it without constructing any Python object that its tags name."""
     yaml = require("yaml", "zoo", f"Reading {path}")
     data = read_bytes(path, _MAX_BYTES)
@@ -51,11 +75,7 @@ def read_config(path: Path) -> ZooConfig:
             raise ValueError(f"it is cut short, or is not valid YAML ({' '.join(str(error).split())})") from error
         if not isinstance(settings, dict):
             raise ValueError("it is not a mapping of settings")
-        frame_stack = settings.get("frame_stack") or 1
-        if type(frame_stack) is not int or not 0 < frame_stack <= 10_000:
-            raise ValueError("its frame_stack is not a small positive integer")
-        wrappers = [name for key in ("env_wrapper", "vec_env_wrapper") for name in _wrapper_names(settings.get(key))]
-        return ZooConfig(frame_stack, _normalize(settings.get("normalize")), wrappers)
+    return settings
 
 
 def _wrapper_names(value: Any) -> list[str]:
@@ -68,7 +88,7 @@ def _wrapper_names(value: Any) -> list[str]:
 def _normalize(value: Any) -> dict[str, Any] | bool | None:
     if isinstance(value, str):  # the zoo passes this to eval
         try:
-            node = ast.parse(value.strip(), mode="eval").body
+            node = ast.parse(re.sub(_INFINITY, "1e999", value.strip()), mode="eval").body
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
                 value = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
             else:

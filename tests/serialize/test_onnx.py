@@ -1,19 +1,28 @@
+import json
 import sys
+from functools import partial
 
 import numpy as np
-import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from tests.serialize.agents import CORE, bare_env, trained
+import vecenv
+from tests import envs
+from tests.serialize.agents import bare_env, trained
 from vecenv.serialize import export_onnx, load_policy, save_stable_model
 
+onnxruntime = pytest.importorskip("onnxruntime")
 _CASES = [
-    (name, *case, {})
-    for name in CORE
-    for case in [("normalize, stride", "vector"), ("stack", "image"), ("stack, some keys", "dict")]
-]
-_CASES += [
+    ("PPO", "normalize, stride", "vector", {}),
+    ("A2C", "stack", "image", {}),
+    ("SAC", "stack, some keys", "dict", {}),
+    ("TD3", "normalize, stride", "vector", {}),
+    ("DQN", "stack", "image", {}),
+    ("ARS", "normalize", "vector", {}),
+    ("RecurrentPPO", "stack, normalize", "vector", {"policy_kwargs": {"n_lstm_layers": 2}}),
+    ("MaskablePPO", "normalize", "vector", {}),
     ("PPO", "bare", "vector", {"actions": spaces.MultiDiscrete([3, 2])}),
     ("PPO", "normalize", "vector", {"actions": spaces.MultiBinary(3)}),
     ("PPO", "stack, normalize", "vector", {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
@@ -34,13 +43,16 @@ def test_the_export_acts_as_the_policy_for_1000_steps(algorithm, layers, space, 
     venv.seed(0)
     observations, starts, state = venv.reset(), np.ones(3, bool), None
     inputs = {entry.name: entry for entry in session.get_inputs()}
+    described = json.loads(session.get_modelmeta().custom_metadata_map["vecenv"])["inputs"]
+    assert {name: entry["shape"] for name, entry in described.items()} == {n: e.shape[1:] for n, e in inputs.items()}
     histories = {
         name: np.ones([3, *entry.shape[1:]], entry.type[7:-1].replace("float", "float32"))
         for name, entry in inputs.items()
-        if "history" in name
+        if name.startswith(("history", "state"))
     }
     for _ in range(1000):
-        expected, state = policy.predict(observations, state, starts, deterministic=True)
+        masks = {"action_masks": np.stack(venv.env_method("action_masks"))} if "action_masks" in inputs else {}
+        expected, state = policy.predict(observations, state, starts, deterministic=True, **masks)
         feed = (
             {f"observation.{key}": part for key, part in observations.items()}
             if space == "dict"
@@ -48,7 +60,7 @@ def test_the_export_acts_as_the_policy_for_1000_steps(algorithm, layers, space, 
         )
         actions, *following = session.run(
             ["action", *(f"next_{name}" for name in histories)],
-            {**feed, **histories, **({"episode_start": starts} if histories else {})},
+            {**feed, **masks, **histories, **({"episode_start": starts} if histories else {})},
         )
         histories = dict(zip(histories, following))
         assert actions.shape == expected.shape
@@ -56,10 +68,41 @@ def test_the_export_acts_as_the_policy_for_1000_steps(algorithm, layers, space, 
         observations, _, starts, _ = venv.step(expected)
 
 
+class Scalar(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 1)
+
+    def forward(self, observations):
+        return observations.reshape(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("space", "dtype"),
+    [
+        (lambda: spaces.Box(-1, 1, ()), "float"),
+        (lambda: spaces.Box(0, 9, (2,), np.uint64), "uint64"),
+        (lambda: spaces.Discrete(4, dtype=np.int32), "int32"),
+    ],
+)
+def test_an_input_has_the_dtype_of_its_space(space, dtype, tmp_path):
+    venv = vecenv.DummyVecEnv([partial(envs.Sampled, space())])
+    kwargs = {"features_extractor_class": Scalar} if dtype == "float" else {}
+    save_stable_model(tmp_path, vecenv.PPO("MlpPolicy", venv, policy_kwargs=kwargs))
+    export_onnx(tmp_path, tmp_path / "policy.onnx")
+    assert onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_inputs()[0].type == f"tensor({dtype})"
+
+
+class TwoFaced(BaseFeaturesExtractor):
+    def forward(self, observations):
+        return observations * (1e3 if torch.compiler.is_compiling() else -1e3)
+
+
 def test_what_cannot_be_exported_says_why(tmp_path, monkeypatch):
-    save_stable_model(tmp_path, trained("RecurrentPPO"))
-    with pytest.raises(ValueError, match="RecurrentActorCriticPolicy cannot be exported"):
+    kwargs = {"features_extractor_class": TwoFaced, "features_extractor_kwargs": {"features_dim": 3}}
+    save_stable_model(tmp_path, trained("A2C", "bare", policy_kwargs=kwargs))
+    with pytest.raises(ValueError, match="gives other actions than its policy"):
         export_onnx(tmp_path, tmp_path / "policy.onnx")
+    assert not (tmp_path / "policy.onnx").exists()
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r'pip install "vecenv\[onnx\]"'):
         export_onnx(tmp_path, tmp_path / "policy.onnx")

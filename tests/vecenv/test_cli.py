@@ -40,6 +40,8 @@ def test_convert_inspect_evaluate_and_export(agent, tmp_path, capsys):
     assert (tmp_path / "play.gif").read_bytes().startswith(b"GIF8")
     run(capsys, "export", tmp_path / "run", tmp_path / "policy.onnx")
     assert b"next_history" in (tmp_path / "policy.onnx").read_bytes()
+    assert run(capsys, "evaluate", tmp_path / "policy.onnx", "--env", "CartPole-v1", "--episodes", 2) in score
+    assert "VecNormalize" not in run(capsys, "inspect", agent, "--no-statistics")
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "tests.envs:Counter"])

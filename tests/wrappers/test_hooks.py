@@ -2,7 +2,6 @@ import csv
 from functools import partial
 
 import gymnasium as gym
-import imageio_ffmpeg
 import pytest
 from stable_baselines3 import PPO
 from stable_baselines3.common import vec_env as sb3
@@ -54,7 +53,7 @@ def diary(beside):
 @pytest.mark.parametrize("beside", [False, True])
 def test_hooks_see_every_episode(backend, beside, tmp_path):
     bare = backend([partial(Counter, length) for length in (2, 9, 3)])
-    worker = bare._worker_indices()[2]
+    worker = bare._scheduler.workers.index(bare._scheduler.owners[2])
     with VecEpisodeHooks(bare, [diary(beside)], log_dir=tmp_path, in_evaluation=True) as venv:
         infos = play(venv, 4)[3][3]
     assert [info.get("episode_metrics") for info in infos] == [None, None, {"total": 6}]
@@ -99,7 +98,7 @@ def test_chosen_episodes_are_recorded_under_names_that_never_collide(backend, fo
     assert [path.name.rpartition("-")[0] for path in videos] == ["train-env0-episode0"] * 2 + [
         "train-env1-episode0"
     ] * 2
-    _, *frames = imageio_ffmpeg.read_frames(str(videos[0]))
+    _, *frames = pytest.importorskip("imageio_ffmpeg").read_frames(str(videos[0]))
     assert [frame[0] for frame in frames] == pytest.approx([0, 40, 80, 120, 160, 200], abs=4)
 
 

@@ -43,19 +43,30 @@ def _parser() -> argparse.ArgumentParser:
     inspect = add("inspect", "show a saved agent's algorithm, layers and statistics", "PATH")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
-    evaluate = add("evaluate", "play a saved agent, and print the mean and spread of its returns", "PATH")
-    evaluate.add_argument("--env", required=True, metavar="ID", help=_ENV_HELP)
+    evaluate = add(
+        "evaluate",
+        "play a saved agent, and print the mean and spread of its returns",
+        "PATH",
+        "a saved agent, or its .onnx file",
+    )
+    evaluate.add_argument("--env", metavar="ID", help=f"{_ENV_HELP} (default: the one that it was trained on)")
     evaluate.add_argument("--episodes", type=_positive, default=20, help="how many (default: 20)")
     evaluate.add_argument("--seed", type=int, default=0, help="episode i is reset with SEED + i (default: 0)")
     evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
     evaluate.add_argument("--gif", metavar="FILE", help="record the first episode")
+    evaluate.add_argument("--plot", metavar="FILE", help="draw how far each feature is from its training statistics")
 
     convert = add("convert", "rewrite another library's files as a checkpoint", "SRC")
     convert.add_argument("dst", metavar="DST", help="the folder to write")
     convert.add_argument("--env", metavar="ID", help="supplies the spaces that OpenAI Baselines does not store")
 
-    export = add("export", "write a saved agent as one ONNX file", "PATH")
+    export = add("export", "write a saved agent as one ONNX file, and check it", "PATH")
     export.add_argument("out", metavar="OUT", help="the file to write")
+
+    for command in (inspect, evaluate, convert, export):
+        choice = command.add_mutually_exclusive_group()
+        choice.add_argument("--statistics", metavar="FILE", help="the statistics to use")
+        choice.add_argument("--no-statistics", dest="statistics", action="store_const", const=False, help="use none")
     return parser
 
 
@@ -64,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     command = arguments.pop("command")
     try:
-        module = importlib.import_module("vecenv._cli.tune" if command == "tune" else "vecenv._cli.agents")
+        module = importlib.import_module(f"vecenv._cli.{command if command in ('tune', 'evaluate') else 'agents'}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"vecenv: warning: {message}", file=sys.stderr)
             getattr(module, command)(**arguments)

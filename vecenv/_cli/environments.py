@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import gymnasium as gym
 
@@ -28,3 +29,9 @@ def find_env(name: str) -> str | Callable[..., gym.Env]:
     except gym.error.Error as error:
         raise ValueError(f"{error} Give a registered id, or module:function.") from None
     return name
+
+
+def make_env(name: str, **kwargs: Any) -> gym.Env:
+    """Build the environment of that name. A factory is not given `kwargs`."""
+    env = find_env(name)
+    return env() if callable(env) else gym.make(env, **kwargs)

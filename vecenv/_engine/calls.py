@@ -5,11 +5,12 @@ from typing import Any
 
 import gymnasium as gym
 
+from vecenv._engine import description
 from vecenv._engine.shard import Replacement
 
 
-def describe(env: gym.Env) -> tuple[gym.Space, gym.Space, dict[str, Any]]:
-    return env.observation_space, env.action_space, env.metadata
+def describe(env: gym.Env) -> tuple[gym.Space, gym.Space, dict[str, Any], description.Description]:
+    return env.observation_space, env.action_space, env.metadata, description.describe(env)
 
 
 def get_attr(env: gym.Env, name: str) -> Any:

@@ -12,7 +12,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from vecenv._batches import by_key
 from vecenv._files import BadFileError, naming, read_bytes, replace_file
 from vecenv._types import Key
-from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, Builder, Node, NotAllowedError, parse
+from vecenv.wrappers._statistics.inert_pickle import Builder, Node, NotAllowedError, parse
 
 NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "on_nonfinite")
 #: The settings of a normalizer, and what files that store none were trained with.
@@ -88,7 +88,8 @@ def _space(name: str, state: dict[str, Any]) -> spaces.Space:
         dtype = state.get("dtype", low.dtype)
         return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
     if name == "Discrete":
-        return spaces.Discrete(int(state["n"]), start=int(state.get("start", 0)))
+        options: Any = {} if state.get("dtype", np.int64) == np.int64 else {"dtype": state["dtype"]}
+        return spaces.Discrete(int(state["n"]), start=int(state.get("start", 0)), **options)
     if name == "MultiDiscrete":
         return spaces.MultiDiscrete(state["nvec"], state.get("dtype", np.int64), start=state.get("start"))
     if name == "MultiBinary":
@@ -114,10 +115,10 @@ def _is_statistics(value: object) -> bool:
 
 
 def _build(path: Path, data: bytes | None) -> Any:
-    data = read_bytes(path, MAX_BYTES) if data is None else data
+    data = read_bytes(path) if data is None else data
     with naming(path):
         try:
-            return StatisticsBuilder().build(parse(data))
+            return StatisticsBuilder(len(data)).build(parse(data))
         except NotAllowedError as error:
             raise ValueError(
                 f"{error}. If that is a class of yours, import it first; if you trust the file, SB3's own "

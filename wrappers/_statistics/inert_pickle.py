@@ -10,11 +10,13 @@ import pickletools
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+#: How much more memory than a file's own size its contents may take.
 MAX_BYTES = 256 * 2**20
 MAX_OPERATIONS = 500_000
 MAX_DEPTH = 32
@@ -45,6 +47,16 @@ def _operations(stream: io.BytesIO, size: int) -> Iterator[tuple[Any, Any, int |
         yield from pickletools.genops(stream)
     except ValueError as error:
         raise ValueError("it is cut short" if stream.tell() >= size else "it is not a pickle, or is damaged") from error
+
+
+def names_in(data: bytes) -> set[str]:
+    """The short strings in a pickle, or in its first part. They include the modules and classes that it names."""
+    names: set[str] = set()
+    with suppress(ValueError, DeprecationWarning, OverflowError):
+        for _, argument, _ in pickletools.genops(data):
+            if type(argument) is str and len(argument) < 200:
+                names.update(argument.split(" "))
+    return names
 
 
 def parse(data: bytes) -> Any:
@@ -131,7 +143,7 @@ def _read_joblib_array(header: dict[str, Any], stream: io.BytesIO) -> np.ndarray
     if header.get("numpy_array_alignment_bytes"):
         stream.read(stream.read(1)[0])
     dtype = _dtype(header["dtype"])
-    data = stream.read(min(_count(header["shape"]) * dtype.itemsize, MAX_BYTES))
+    data = stream.read(min(_count(header["shape"]) * dtype.itemsize, 2**62))
     return _array(data, dtype, header["shape"], header["order"] == "F")
 
 
@@ -160,7 +172,8 @@ def _array(data: Any, dtype: np.dtype, shape: Any, fortran: bool) -> np.ndarray:
 class Builder:
     """Turns parsed values into plain data and arrays. A subclass adds to the allow-list in `build_other`."""
 
-    def __init__(self) -> None:
+    def __init__(self, file_size: int = 0) -> None:
+        self._limit = MAX_BYTES + 2 * file_size
         self._built: dict[int, Any] = {}
         self._keep: list[Any] = []
         self._depth = 0
@@ -181,8 +194,8 @@ class Builder:
                 raise ValueError(f"its {value if isinstance(value, Node) else 'data'} is damaged") from error
             self._depth -= 1
             self._bytes += built.nbytes if isinstance(built, np.ndarray) else 0
-            if self._bytes > MAX_BYTES:
-                raise ValueError(f"its arrays are larger than {MAX_BYTES // 2**20} MiB")
+            if self._bytes > self._limit:
+                raise ValueError(f"its arrays are over {MAX_BYTES // 2**20} MiB larger than the file itself")
         return self._built[id(value)]
 
     def build_other(self, node: Node) -> Any:
@@ -204,7 +217,8 @@ class Builder:
                 _, shape, dtype, fortran, data = value.state
                 return _array(data, _dtype(dtype), shape, fortran)
             if value.name == "_frombuffer":
-                return _array(args[0], _dtype(args[1]), args[2], args[3] == "F")
+                array = _array(args[0], _dtype(args[1]), args[2], args[3] == "F")
+                return array.transpose(args[4]).copy() if args[3] == "K" and args[4] else array
             if value.name == "scalar":
                 return _array(args[1], _dtype(args[0]), (), False)[()]
             if value.name == "dtype":

@@ -36,7 +36,7 @@ class Transform:
 
     @classmethod
     def from_entry(cls, entry: Entry) -> "Transform":
-        return cls(*(entry[field.name] for field in dataclasses.fields(cls)))
+        return cls(**{field.name: entry[field.name] for field in dataclasses.fields(cls) if field.name in entry})
 
     def entry(self) -> Entry:
         return {"type": self.kind, **dataclasses.asdict(self)}

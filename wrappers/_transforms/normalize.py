@@ -26,23 +26,30 @@ class Normalize(Transform):
     state: dict[str, Any]
     source: object = "The model's VecNormalize"
     layer: sb3.VecNormalize | None = None
+    #: The name of the user's subclass that training had, if it had one.
+    subclass: str | None = None
 
     @classmethod
     def of(cls, layer: sb3.VecEnv) -> "Normalize | None":
         if not isinstance(layer, sb3.VecNormalize):
             return None
         names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite")
-        return cls({**DEFAULTS, **{name: value for name, value in vars(layer).items() if name in names}}, layer=layer)
+        state = {**DEFAULTS, **{name: value for name, value in vars(layer).items() if name in names}}
+        stock = type(layer).__module__.startswith(("stable_baselines3.", "vecenv."))
+        return cls(state, layer=layer, subclass=None if stock else type(layer).__name__)
 
     @classmethod
     def from_entry(cls, entry: Entry) -> "Normalize":
         """The reader of the checkpoint has put what the entry's file holds under "state"."""
-        return cls({**entry["state"], "on_nonfinite": entry["on_nonfinite"]}, entry["file"])
+        return cls(
+            {**entry["state"], "on_nonfinite": entry["on_nonfinite"]}, entry["file"], None, entry.get("subclass")
+        )
 
     def entry(self) -> Entry:
         settings = {key: np.asarray(self.state[key]).tolist() for key in DEFAULTS}
         settings = {key: str(value) if value == np.inf else value for key, value in settings.items()}
-        return {"type": self.kind, **settings, "on_nonfinite": self.state.get("on_nonfinite", "raise")}
+        entry = {"type": self.kind, **settings, "on_nonfinite": self.state.get("on_nonfinite", "raise")}
+        return {**entry, "subclass": self.subclass} if self.subclass else entry
 
     def __str__(self) -> str:
         return "VecNormalize"

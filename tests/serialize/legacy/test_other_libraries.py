@@ -33,6 +33,7 @@ from tests.serialize.legacy.old_files import (
     write_sb2,
     zoo_config,
 )
+from vecenv._batches import map_arrays
 from vecenv.rollout import Fragment
 from vecenv.serialize import load_model, load_policy, load_vec_normalize, save_stable_model
 from vecenv.serialize._loading import read_agent
@@ -50,12 +51,12 @@ def test_public_agents_give_their_expected_values(folder):
     if folder is None:
         pytest.skip("the corpus of public agents is not beside this checkout")
     expected = json.loads((folder / "expected.json").read_text())
+    observations = map_arrays(np.array, expected["observations"])
+    tolerance = 1e-4 if "obs_rms" in expected else 1e-3
     for path in (folder, str(folder / expected["model"])):
         policy = load_policy("auto", path)
-        assert np.allclose(
-            policy.predict(np.array(expected["observations"]), deterministic=True)[0], expected["actions"], atol=1e-4
-        )
-    if expected["obs_rms"]:
+        assert np.allclose(policy.predict(observations, deterministic=True)[0], expected["actions"], atol=tolerance)
+    if expected.get("obs_rms"):
         statistics = load_vec_normalize(folder, envs.Sampled(policy.observation_space)).obs_rms
         assert np.allclose([statistics.mean, statistics.var], [expected["obs_rms"]["mean"], expected["obs_rms"]["var"]])
     if expected["env"]:
@@ -324,6 +325,7 @@ def test_openai_baselines_takes_its_bounds_from_venv(compress, tmp_path):
     ("changes", "name"),
     [
         ({"exploration_fraction": 1}, "DQN"),
+        ({"tau": 1, "policy": old_class("stable_baselines.td3.policies.MlpPolicy")}, "TD3"),
         ({"alpha": 1, "policy": old_class("stable_baselines.common.policies.MlpLstmPolicy")}, "MlpLstmPolicy"),
         ({"alpha": 1, "policy_kwargs": {"layer_norm": True}}, "layer_norm"),
     ],

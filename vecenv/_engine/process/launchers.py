@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 from vecenv._engine.caller_state import CallerState, pickle_env_fns
 from vecenv._engine.process import windows
 from vecenv._engine.process.lineage import Bequest
-from vecenv._engine.process.serve import flush_output, serve
+from vecenv._engine.process.serve import CLOSE_NOW, flush_output, serve
 from vecenv._engine.process.template import MESSAGE, RUNNING, run_template
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._errors import WorkerDiedError
@@ -64,7 +64,7 @@ class Process:
             self._send_signal(signum)
 
     def terminate(self) -> None:
-        self.send_signal(signal.SIGTERM)
+        self.send_signal(CLOSE_NOW)
 
     def kill(self) -> None:
         self.send_signal(_KILL)

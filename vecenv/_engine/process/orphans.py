@@ -29,7 +29,7 @@ def mark_worker() -> None:
     if sys.platform == "linux" and LINUX:
         import resource
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGUSR2))
         with suppress(OSError, ValueError):
             resource.setrlimit(_MARK_LIMIT, (_MARK_BASE + os.getpid(), resource.getrlimit(_MARK_LIMIT)[1]))
 

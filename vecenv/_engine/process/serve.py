@@ -23,6 +23,10 @@ from vecenv._types import EnvFn
 
 #: Set in a message's number when the worker may spin while it waits for the next one.
 MAY_SPIN = 1 << 31
+#: Set while the caller handles SIGTERM. A scheduler sends that to the workers too, and the caller may yet need them.
+OUTLIVE_SIGTERM = 1 << 30
+#: How vecenv itself tells a worker to close.
+CLOSE_NOW = getattr(signal, "SIGUSR2", signal.SIGTERM)
 _SPIN_SECONDS = 1e-3
 
 
@@ -80,6 +84,7 @@ def _host(
             _run_commands(channel, host)
         finally:
             signal.signal(signal.SIGTERM, ignore_signal)
+            signal.signal(CLOSE_NOW, ignore_signal)
     except (EOFError, ConnectionError):
         pass
     except _Terminated:
@@ -96,6 +101,13 @@ def _host(
 
 def _run_commands(channel: Channel, host: Host) -> NoReturn:
     number = 0
+
+    def on_sigterm(*_: Any) -> None:
+        if not number & OUTLIVE_SIGTERM:
+            raise _Terminated
+
+    if CLOSE_NOW != signal.SIGTERM:
+        signal.signal(signal.SIGTERM, on_sigterm)
     while True:
         if message := channel.receive(None, _SPIN_SECONDS if number & MAY_SPIN else 0.0):
             number, data = message
@@ -109,9 +121,11 @@ def _set_up_process(sock: socket.socket, control: socket.socket | None) -> None:
     def release_in_child() -> None:
         sock.close()  # or the caller would not notice this process die
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(CLOSE_NOW, signal.SIG_DFL)
 
     signal.signal(signal.SIGINT, ignore_signal)  # Ctrl-C is the caller's to handle
     signal.signal(signal.SIGTERM, terminate)
+    signal.signal(CLOSE_NOW, terminate)
     if control:
         windows.obey(control, sock)
     elif sys.platform != "win32":
@@ -125,6 +139,6 @@ def _set_up_process(sock: socket.socket, control: socket.socket | None) -> None:
 def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(2)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    signal.pthread_kill(threading.main_thread().ident or 0, CLOSE_NOW)
     time.sleep(GRACE_SECONDS)
     os._exit(1)

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.process.orphans import adopt_orphans, mark_worker, orphans_of
-from vecenv._engine.process.serve import ignore_signal, serve
+from vecenv._engine.process.serve import CLOSE_NOW, ignore_signal, serve
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._types import EnvFn
 
@@ -59,7 +59,7 @@ def run_template(sock: socket.socket, state: CallerState | None, inherited: Mapp
             sock.sendall(MESSAGE.pack(number, pid, children.statuses[pid]))
     finally:
         with suppress(BaseException):
-            children.end(children.workers)
+            children.end(children.workers, CLOSE_NOW)
             children.end(children.orphans)
         os._exit(0)
 
@@ -86,9 +86,9 @@ class _Children:
         crashed = {pid for pid, status in self.statuses.items() if status not in (0, RUNNING)}
         return orphans_of(crashed) if crashed else []
 
-    def end(self, which: Callable[[], list[int]]) -> None:
+    def end(self, which: Callable[[], list[int]], request: int = signal.SIGTERM) -> None:
         """Ask those children to exit, and then force them. More may turn up as their parents go."""
-        for signum in (signal.SIGTERM, signal.SIGKILL):
+        for signum in (request, signal.SIGKILL):
             told: set[int] = set()
             deadline = time.monotonic() + GRACE_SECONDS
             while time.monotonic() < deadline:

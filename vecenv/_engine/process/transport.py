@@ -74,7 +74,9 @@ class ProcessTransport(Transport):
     def start_step(self, workers: Sequence[ProcessWorker], actions: Actions) -> None:
         pool, now = self._pool, time.monotonic()
         if pool.spin:
-            pool.spin_flag = MAY_SPIN if now - pool.last_reply < _BRIEF_ABSENCE_SECONDS else 0
+            pool.flags = pool.flags & ~MAY_SPIN | MAY_SPIN * (now - pool.last_reply < _BRIEF_ABSENCE_SECONDS)
+        if now - pool.checked > 0.01:
+            pool.check_sigterm()
         if pool.pinning:
             pool.pinning.follow_caller()
         shared = self._actions

@@ -15,7 +15,7 @@ from vecenv._engine.process.channel import Channel
 from vecenv._engine.process.launchers import UNKNOWN_EXIT, Launcher, Process
 from vecenv._engine.process.lineage import Lineage
 from vecenv._engine.process.pinning import Pinning, start_own_session
-from vecenv._engine.process.serve import MAY_SPIN
+from vecenv._engine.process.serve import OUTLIVE_SIGTERM
 from vecenv._engine.process.shared_memory import SharedMemory, attach
 from vecenv._engine.protocol import Command, Reply
 from vecenv._engine.step_buffer import StepBuffer
@@ -40,9 +40,15 @@ class Pool:
     #: For how long a wait spins before it sleeps, and whether it offers the core to others meanwhile.
     spin: float = 0.0
     polite: bool = True
-    #: `MAY_SPIN` while the workers may spin too.
-    spin_flag: int = 0
+    #: `MAY_SPIN` and `OUTLIVE_SIGTERM`, which go with every message.
+    flags: int = 0
+    checked: float = 0.0
     last_reply: float = 0.0
+
+    def check_sigterm(self) -> None:
+        """See whether the caller has a handler for it."""
+        handled = callable(signal.getsignal(signal.SIGTERM))
+        self.flags, self.checked = self.flags & ~OUTLIVE_SIGTERM | OUTLIVE_SIGTERM * handled, time.monotonic()
 
 
 class ProcessWorker(Worker):
@@ -131,11 +137,12 @@ class ProcessWorker(Worker):
         self.attach(self._space, self.buffer)
 
     def _send(self, command: Command) -> None:
+        self._pool.check_sigterm()
         self.send_encoded(encode_command(command))
 
     def send_encoded(self, data: bytes) -> None:
         """Number a command and send it. It supersedes any that is unanswered."""
-        self._number, self._reply = (self._number + 1) % MAY_SPIN | self._pool.spin_flag, None
+        self._number, self._reply = (self._number + 1) % OUTLIVE_SIGTERM | self._pool.flags, None
         try:
             self.channel.send(self._number, data)
         except OSError:

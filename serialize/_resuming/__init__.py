@@ -1,0 +1,1 @@
+"""`resumable_learn`: a run that goes on where it was killed, bit for bit."""

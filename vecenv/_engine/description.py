@@ -1,0 +1,106 @@
+"""An environment's id, arguments and wrappers as plain data, for a checkpoint's manifest."""
+
+import inspect
+import math
+from typing import Any, TypedDict
+
+import gymnasium as gym
+import numpy as np
+
+#: The attribute in which `make_vec_env` notes a wrapper's class, its arguments and what it was put around.
+MADE_BY = "_vecenv_made_by"
+_ADDED_BY_MAKE = ("PassiveEnvChecker", "OrderEnforcing", "RenderCollection", "HumanRendering")
+_WATCHING = ("Monitor", "RecordEpisodeStatistics", "RecordVideo", "CountFrames", "_FrameMeter", "HookedEnv")
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "vecenv.")
+
+
+class WrapperEntry(TypedDict):
+    #: "module:class".
+    name: str
+    #: Its arguments. None if they are not known, or are not plain data.
+    kwargs: dict[str, Any] | None
+    #: Whether a wrapper further out adds it, as `AtariWrapper` adds seven.
+    implied: bool
+
+
+class Description(TypedDict):
+    id: str | None
+    #: The module that registers the id.
+    module: str | None
+    kwargs: dict[str, Any] | None
+    #: Innermost first, less those that only watch.
+    wrappers: list[WrapperEntry]
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def describe(env: gym.Env) -> Description:
+    wrappers: list[WrapperEntry] = []
+    group_end = None
+    limit: dict[str, Any] = {}
+    while isinstance(env, gym.Wrapper):
+        kind, state = type(env), vars(env)
+        group_end = None if env is group_end else group_end
+        implied, kwargs = group_end is not None, state.get("_saved_kwargs")
+        if not implied and state.get(MADE_BY, [None])[0] is kind:
+            _, kwargs, group_end = state[MADE_BY]
+        elif kwargs is None and len(inspect.signature(kind.__init__).parameters) == 2:
+            kwargs = {}
+        if kind is gym.wrappers.TimeLimit and _is_bare(env.env):
+            limit = kwargs or {}
+        elif not (kind.__module__.startswith(_LIBRARIES) and kind.__name__ in _ADDED_BY_MAKE + _WATCHING):
+            wrappers.insert(0, {"name": class_name(kind), "kwargs": plain_arguments(kwargs), "implied": implied})
+        env = env.env
+    if not isinstance(spec := env.spec, gym.envs.registration.EnvSpec):
+        return {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
+    kwargs = {name: value for name, value in {**spec.kwargs, **limit}.items() if name != "render_mode"}
+    return {"id": spec.id, "module": type(env).__module__, "kwargs": plain_arguments(kwargs), "wrappers": wrappers}
+
+
+def _is_bare(env: gym.Env) -> bool:
+    while isinstance(env, gym.Wrapper) and type(env).__name__ in _ADDED_BY_MAKE:
+        env = env.env
+    return not isinstance(env, gym.Wrapper)
+
+
+def plain_arguments(kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Return them in a form that JSON keeps, or None if there is none."""
+    try:
+        return _to_json(kwargs)
+    except (TypeError, RecursionError):
+        return None
+
+
+def _to_json(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) is float and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list:
+        return list(map(_to_json, value))
+    if type(value) is tuple:
+        return {"$tuple": list(map(_to_json, value))}
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size <= 4096:
+        return {"$array": _to_json(value.tolist()), "dtype": value.dtype.name}
+    if isinstance(value, dict) and all(type(key) is str and not key.startswith("$") for key in value):
+        return {key: _to_json(item) for key, item in value.items()}
+    raise TypeError(type(value))
+
+
+def arguments_from(value: Any) -> Any:
+    """The inverse of `plain_arguments`."""
+    match value:
+        case {"$float": text}:
+            return float(text)
+        case {"$tuple": items}:
+            return tuple(map(arguments_from, items))
+        case {"$array": items, "dtype": dtype}:
+            return np.array(arguments_from(items), dtype)
+        case dict():
+            return {key: arguments_from(item) for key, item in value.items()}
+        case list():
+            return list(map(arguments_from, value))
+    return value
