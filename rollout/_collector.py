@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecenv._batches import put, take
 from vecenv._engine.worker import CLOSE_SECONDS
+from vecenv._native.vec_env import as_vec_env
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
 from vecenv.rollout._inference import Inference
@@ -54,6 +55,7 @@ class RolloutCollector(FragmentSource):
         on_step: Callable[[int, float, bool, dict[str, Any]], Any] | None = None,
     ) -> None:
         super().__init__(fragment_length, max_staleness)
+        venv = as_vec_env(venv)
         if not isinstance(venv, VecEnv):
             raise TypeError(f"The order is RolloutCollector(venv, policy), but venv is a {type(venv).__name__}.")
         if not 1 <= min_ready <= venv.num_envs or prefetch < 0:

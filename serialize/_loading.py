@@ -15,6 +15,7 @@ from vecenv._dummy_vec_env import DummyVecEnv
 from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import as_path
+from vecenv._native.vec_env import as_vec_env
 from vecenv._types import PathLike
 from vecenv.serialize import _algorithms, _environments, _replay_buffers
 from vecenv.serialize._checkpoint import Agent, read_checkpoint
@@ -30,6 +31,7 @@ from vecenv.wrappers._vec_normalize import VecNormalize, attach, is_normalized
 
 
 def _vectorized(venv: Any) -> Any:
+    venv = as_vec_env(venv)
     if venv is not None and not isinstance(venv, VecEnv | gym.Env):
         raise TypeError(f"venv must be a VecEnv or a Gymnasium environment, not {venv!r}.")
     return DummyVecEnv([lambda: venv]) if isinstance(venv, gym.Env) else venv

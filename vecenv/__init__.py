@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
     from vecenv._dummy_vec_env import DummyVecEnv
     from vecenv._gymnasium_vector_env import GymnasiumVectorEnv
-    from vecenv._make_vec_env import make_vec_env
+    from vecenv._make_vec_env import make_atari_env, make_vec_env
+    from vecenv._native.vec_env import NativeVecEnv
     from vecenv._ray_vec_env import RayVecEnv
     from vecenv._subproc_vec_env import SubprocVecEnv
     from vecenv.rollout import A2C, DDPG, DQN, PPO, SAC, TD3
@@ -46,6 +47,7 @@ __all__ = [
     "CloudpickleWrapper",
     "DummyVecEnv",
     "GymnasiumVectorEnv",
+    "NativeVecEnv",
     "RayVecEnv",
     "StackedObservations",
     "SubprocVecEnv",
@@ -61,6 +63,7 @@ __all__ = [
     "WorkerDiedError",
     "WorkerTimeoutError",
     "is_vecenv_wrapped",
+    "make_atari_env",
     "make_vec_env",
     "normalize_reward_fn",
     "sync_envs_normalization",
@@ -79,6 +82,8 @@ if not TYPE_CHECKING:
             "GymnasiumVectorEnv": "._gymnasium_vector_env",
             "RayVecEnv": "._ray_vec_env",
             "SubprocVecEnv": "._subproc_vec_env",
+            "NativeVecEnv": "._native.vec_env",
+            "make_atari_env": "._make_vec_env",
             "make_vec_env": "._make_vec_env",
         },
     )

@@ -7,11 +7,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
+from gymnasium import Space
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from vecenv._backend import Backend
 from vecenv._batches import stack, take
+from vecenv._native.vec_env import as_vec_env
 from vecenv._types import Actions, EnvIds, Info, Observations, RecvReturn, StepBatch
 from vecenv.wrappers._transforms.base import Terminals
 from vecenv.wrappers._transforms.rearrange import ExtractKey, TransposeImage
@@ -63,6 +65,9 @@ class Layer(VecEnvWrapper):
 
     The arguments are those of SB3's `VecEnvWrapper`: `venv`, and the spaces if the layer changes them.
     """
+
+    def __init__(self, venv: VecEnv, observation_space: Space | None = None, action_space: Space | None = None) -> None:
+        VecEnvWrapper.__init__(self, as_vec_env(venv), observation_space, action_space)
 
     def transform_observations(self, observations: Observations, env_ids: EnvIds) -> Observations:
         """Return the batch as this layer changes it. It is called for resets, steps and terminal observations."""

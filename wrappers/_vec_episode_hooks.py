@@ -36,7 +36,7 @@ class VecEpisodeHooks(Layer):
         super().__init__(venv)
         if not isinstance(hooks, Sequence) or not all(isinstance(hook, EpisodeHook) for hook in hooks):
             raise TypeError(f"hooks must be a list of EpisodeHook instances, not {hooks!r}.")
-        backend = venv.unwrapped
+        backend = self.venv.unwrapped
         scheduler = scheduler_of(backend, "VecEpisodeHooks") if isinstance(backend, Backend) else None
         workers = [*map(scheduler.workers.index, scheduler.owners)] if scheduler else range(self.num_envs)
         folder = None if log_dir is None else as_path(log_dir).absolute()

@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._errors import warn
+from vecenv._native.vec_env import as_vec_env
 from vecenv._types import EnvIds, Observations, StepBatch
 from vecenv.wrappers._layer import Layer, all_envs, terminals_of
 from vecenv.wrappers._transforms.stack import FrameStack, sb3_parts
@@ -42,6 +43,7 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
         for name, value in (("n_stack", n_stack), ("n_offset", n_offset)):
             if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+        venv = as_vec_env(venv)
         sb3.VecFrameStack.__init__(self, venv, int(n_stack), channels_order)
         self.n_offset = int(n_offset)
         self._stack = cast(FrameStack, FrameStack.of(self))

@@ -16,6 +16,7 @@ from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
 from vecenv._errors import warn
 from vecenv._files import as_path
+from vecenv._native.vec_env import as_vec_env
 from vecenv._types import Actions, EnvIds, EnvSelection, Key, Observations, PathLike, StepBatch
 from vecenv.wrappers._layer import Layer, all_envs, chain
 from vecenv.wrappers._nonfinite import replace_nonfinite
@@ -54,6 +55,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
     ) -> None:
         if on_nonfinite not in ("raise", "skip"):
             raise ValueError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
+        venv = as_vec_env(venv)
         space = venv.observation_space
         if isinstance(space, spaces.Dict):
             # SB3 rewrites the image entries of a Dict space in place, which would change the environment's own.
@@ -236,6 +238,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
         :raises ValueError: if the file is damaged, or its statistics do not fit `venv`.
         """
+        venv = as_vec_env(venv)
         kind, state = files.read_normalizer(as_path(load_path))
         if state.get("norm_obs") and is_normalized(venv):
             warn(

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._dummy_vec_env import DummyVecEnv
+from vecenv._native.vec_env import as_vec_env
 from vecenv._types import Observations
 from vecenv.rollout._training.self_check import CHECKING, trains_alike
 from vecenv.rollout._training.update import LeanUpdate, replaced
@@ -41,6 +42,7 @@ class LeanAlgorithm(BaseAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        env = as_vec_env(env)
         wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         if isinstance(env, VecEnv):
             return wrapped

@@ -28,6 +28,8 @@ def is_packable(env: gym.Env) -> bool:
 
 def as_gymnasium(env: Any) -> gym.Env:
     """Return `env`, through shimmy if it is a legacy `gym.Env`."""
+    if isinstance(env, gym.vector.VectorEnv):
+        raise ContractError("is itself a vector environment. Use vecenv.NativeVecEnv(envs) for that.", TypeError)
     if isinstance(env, gym.Env):
         return env
     from stable_baselines3.common.vec_env.patch_gym import _patch_env

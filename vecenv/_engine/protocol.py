@@ -57,6 +57,7 @@ class Restart(Command):
     seeds: Sequence[int | None]
     #: For each environment, the calls that configured the one that it replaces.
     replays: Sequence[list[Call]]
+    autoreset: bool
     moment = "a restart"
 
 
@@ -70,3 +71,8 @@ class FollowSteps(Command):
     """From now on, run `call` after each step, and send its value along in the info."""
 
     call: Call | None
+
+
+@dataclass
+class StopAutoreset(Command):
+    """From now on, leave an environment as it is when its episode ends."""

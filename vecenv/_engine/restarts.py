@@ -30,6 +30,7 @@ class Restarts:
 
     def __init__(self, space: Space, n_envs: int, on_failure: bool, limit: int, interval: float | None) -> None:
         self.on_failure = on_failure
+        self.autoreset = True
         self.counts = [0] * n_envs
         self._limit = limit
         self._interval = interval
@@ -96,4 +97,4 @@ class Restarts:
             self._lives[index] += 1
             self._born[index] = time.monotonic()
             seeds.append(seed_for_life(self._seeds[index], index, self._lives[index]))
-        return Restart(indices, seeds, [list(self._replays[index].values()) for index in indices])
+        return Restart(indices, seeds, [list(self._replays[index].values()) for index in indices], self.autoreset)

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium import Space
 
 from vecenv._engine.failures import Failure
-from vecenv._engine.protocol import Build, Call, Command, Invoke, Reply, Reset, Restart, Step
+from vecenv._engine.protocol import Build, Call, Command, Invoke, Reply, Reset, Restart, Step, StopAutoreset
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.shard import Shard
 from vecenv._engine.step_buffer import TRUNCATED, StepBuffer
@@ -142,6 +142,19 @@ class Scheduler:
         self.out_of_step = self.interrupted = False
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
+
+    def reset_some(self, indices: Sequence[int], seeds: Sequence[int | None], options: Any) -> None:
+        """Start new episodes in `indices`. `seeds` has one for every environment."""
+        groups = {worker: [index for index in indices if index in worker.indices] for worker in self.workers}
+        self.ask({w: Reset(own, [seeds[i] for i in own], [options] * len(own)) for w, own in groups.items() if own})
+        if self.restarts:
+            self.restarts.note_seen(self.buffer, list(indices))
+
+    def stop_autoreset(self) -> None:
+        """From now on, only `reset` and `reset_some` start episodes."""
+        self.ask({worker: StopAutoreset(worker.indices) for worker in self.workers})
+        if self.restarts:
+            self.restarts.autoreset = False
 
     def call(self, indices: Sequence[int], call: Call, replay_as: Hashable = None) -> list[Any]:
         """Run `call` beside each of `indices`, and return its values in that order.

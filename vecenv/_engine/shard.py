@@ -15,7 +15,18 @@ import numpy as np
 
 from vecenv._engine.compatibility import as_gymnasium, explain_old_api, is_packable, wrong_count
 from vecenv._engine.failures import ContractError, Failure
-from vecenv._engine.protocol import Build, Call, Command, FollowSteps, Invoke, Reply, Reset, Restart, Step
+from vecenv._engine.protocol import (
+    Build,
+    Call,
+    Command,
+    FollowSteps,
+    Invoke,
+    Reply,
+    Reset,
+    Restart,
+    Step,
+    StopAutoreset,
+)
 from vecenv._engine.snapshots import snapshot, snapshot_info
 from vecenv._engine.step_buffer import TERMINATED, TRUNCATED, StepBuffer
 from vecenv._types import Actions, EnvFn, Info
@@ -49,6 +60,7 @@ class Shard:
         self.env_fns = env_fns
         self.remote = remote
         self.envs: list[Any] = []
+        self._autoreset = True
         self._follow_up: Call | None = None
         self._half_reset: int | None = None  # whose automatic reset an interrupt cut short
 
@@ -61,10 +73,13 @@ class Shard:
                 return self._call(indices, call)
             case Reset(indices, seeds, options):
                 return self._reset(indices, seeds, options)
-            case Restart(indices, seeds, replays):
+            case Restart(indices, seeds, replays, autoreset):
+                self._autoreset = autoreset
                 return self._restart(indices, seeds, replays)
             case Build(indices, known_only):
                 return self._build(indices, known_only)
+            case StopAutoreset():
+                self._autoreset = False
             case FollowSteps(_, follow_up):
                 self._follow_up = follow_up
         return Reply([], {}, [])
@@ -125,8 +140,9 @@ class Shard:
                     info = snapshot_info(info)
                     info["TimeLimit.truncated"] = truncated and not terminated
                     info["terminal_observation"] = snapshot(observation)
-                    moment = "reset()"
-                    reset_infos[index] = self._reset_one(index)
+                    if self._autoreset:
+                        moment = "reset()"
+                        reset_infos[index] = self._reset_one(index)
                 elif type(info) is dict and not info:
                     ends[index], info = 0, {"TimeLimit.truncated": truncated}
                 else:
