@@ -2,8 +2,14 @@
 
 from vecenv.rollout._async_off_policy import AsyncOffPolicyMixin, AsyncSAC
 from vecenv.rollout._async_on_policy import AsyncOnPolicyMixin, AsyncPPO
+from vecenv.rollout._cluster.algorithms import (
+    DistributedOffPolicyMixin,
+    DistributedOnPolicyMixin,
+    DistributedPPO,
+    DistributedSAC,
+)
+from vecenv.rollout._cluster.collector import DistributedCollector
 from vecenv.rollout._collector import RolloutCollector
-from vecenv.rollout._distributed import DistributedCollector
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._reports import PipelineMonitor, Summary
 from vecenv.rollout._training.off_policy import DDPG, DQN, SAC, TD3
@@ -21,6 +27,10 @@ __all__ = [
     "AsyncPPO",
     "AsyncSAC",
     "DistributedCollector",
+    "DistributedOffPolicyMixin",
+    "DistributedOnPolicyMixin",
+    "DistributedPPO",
+    "DistributedSAC",
     "Fragment",
     "LeanOnPolicyMixin",
     "PipelineMonitor",

@@ -1,151 +1,103 @@
 """Off-policy algorithms that collect from whichever environments are ready."""
 
-from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.noise import VectorizedActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import RolloutReturn
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv._batches import copy_of, put, stack, take
+from vecenv._batches import copy_of, put, take
+from vecenv._types import Observations, StepBatch
+from vecenv.rollout._arrivals import ArrivalsMixin, RawSteps, Transition, refuse_evaluation_on
 from vecenv.rollout._inference import noise_of
 from vecenv.rollout._training.off_policy import SAC
-from vecenv.serialize._replay_buffers import has_independent_rows
-from vecenv.wrappers._layer import recv, send
+from vecenv.wrappers._layer import check_first_ready, recv, send
 
 
-class _Transition(NamedTuple):
-    env_id: int
-    action: Any
-    buffer_action: Any
-    new_obs: Any
-    reward: Any
-    done: Any
-    info: dict[str, Any]
-    # What the replay buffer stores, which under VecNormalize is raw.
-    stored_obs: Any
-    stored_next_obs: Any
-    stored_reward: Any
+class _Flight:
+    """Where every environment is, during one `learn()`."""
+
+    def __init__(self, venv: VecEnv, observations: Observations) -> None:
+        self.venv, self.observations, self.raw = venv, copy_of(observations), RawSteps(venv, observations)
+        self.idle = np.arange(venv.num_envs)
+        #: For each environment that is stepping, its action, and that action as the buffer stores it.
+        self.actions: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
 
-class _Arrivals(VecEnvWrapper):
-    """What SB3's own loop takes for the environment: its `step` returns the next `n_envs` steps to have arrived."""
-
-    def __init__(self, venv: VecEnv) -> None:
-        super().__init__(venv)
-        self.idle = np.arange(self.num_envs)
-        self.actions_in_flight: dict[int, tuple[Any, Any]] = {}
-        self.arrived: deque[_Transition] = deque()
-        self.group: list[_Transition] = []
-
-    def step(self, actions: np.ndarray) -> Any:
-        _, _, _, observations, rewards, dones, infos, *_ = zip(*self.group)
-        return stack(observations), np.array(rewards), np.array(dones), list(infos)
-
-    def reset(self) -> Any:
-        raise RuntimeError("Steps are in flight, so the training environment cannot be reset now.")
-
-    step_wait = reset
-
-
-class AsyncOffPolicyMixin(OffPolicyAlgorithm):
+class AsyncOffPolicyMixin(ArrivalsMixin):
     """Put it first: `class AsyncTD3(AsyncOffPolicyMixin, TD3)`. Only collection changes.
 
     Environments step during gradient updates, and a fast one contributes more than a slow one. Callbacks
     are called once for every `n_envs` steps, in order of arrival; `locals["env_ids"]` says whose they are.
+
+    :raises ValueError: if the replay buffer needs each environment's steps in order.
+    :raises TypeError: if the backend or a layer cannot step some environments alone.
     """
 
-    _arrivals: _Arrivals | None = None
-    _lockstep = False  # so `resumable_learn` cannot repeat its episodes
+    _flight: _Flight | None = None
 
-    def learn(self, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.env and self.replay_buffer is not None:  # not while it is being loaded, which may be only to play
+            self._check_buffer()
+            check_first_ready(self.env)
+
+    def learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the stock algorithm does, and leave no step in flight."""
-        if not has_independent_rows(self.replay_buffer):
-            raise ValueError(
-                "Asynchronous collection stores steps in order of arrival, which HER, n-step returns and "
-                "optimize_memory_usage cannot use. Use the stock algorithm with those."
-            )
+        self._check_buffer()
+        refuse_evaluation_on(self.env, callback)
         try:
-            super().learn(*args, **kwargs)
-            if self._arrivals and self._arrivals.actions_in_flight:
-                self._receive(self._arrivals, len(self._arrivals.actions_in_flight))
+            super().learn(total_timesteps, callback, *args, **kwargs)
+            if flight := self._flight:
+                if flight.actions:
+                    self._receive(flight, len(flight.actions))
+                self._last_obs, self._last_original_obs = flight.observations, flight.raw.latest
         except BaseException:
-            self._last_obs = self._arrivals = None  # the next learn() resets
+            self._last_obs = None  # the next learn() resets
             raise
+        finally:
+            self._flight = None
         return self
 
-    def collect_rollouts(self, env: VecEnv, *args: Any, action_noise: Any = None, **kwargs: Any) -> RolloutReturn:
-        """Run SB3's loop over the steps as they arrive. Noise is reset here, by environment and not by row."""
-        if self._arrivals is None or self._arrivals.venv is not env:
-            self._arrivals = _Arrivals(env)
-        self._callback = kwargs.get("callback") or args[0]
-        return super().collect_rollouts(self._arrivals, *args, **kwargs)
+    def _fill(self, n_steps: int, learning_starts: int) -> None:
+        assert self.env
+        flight = self._flight = self._flight or _Flight(self.env, self._last_obs)
+        while len(self._arrived) < n_steps:
+            self._send(flight, learning_starts)
+            self._receive(flight, 1)
+        if n_steps > 1:
+            self._send(flight, learning_starts)
 
-    def _sample_action(
-        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        arrivals = self._arrivals
-        assert arrivals
-        while len(arrivals.arrived) < n_envs:
-            self._send(arrivals, learning_starts)
-            self._receive(arrivals, 1)
-        if n_envs > 1:
-            self._send(arrivals, learning_starts)
-        arrivals.group = [arrivals.arrived.popleft() for _ in range(n_envs)]
-        env_ids, actions, buffer_actions, *_ = zip(*arrivals.group)
-        self._callback.update_locals({"env_ids": np.array(env_ids)})
-        return np.array(actions), np.array(buffer_actions)
-
-    def _send(self, arrivals: _Arrivals, learning_starts: int) -> None:
-        env_ids, arrivals.idle = arrivals.idle, arrivals.idle[:0]
+    def _send(self, flight: _Flight, learning_starts: int) -> None:
+        env_ids, flight.idle = flight.idle, flight.idle[:0]
         if not len(env_ids):
             return
         noises = self._noises()
         noise: Any = noises and (lambda: np.array([noises[env_id]() for env_id in env_ids]))
-        everyone, self._last_obs = self._last_obs, take(self._last_obs, env_ids)
+        self._last_obs = take(flight.observations, env_ids)
         with noise_of(self.policy, env_ids):
-            actions, buffer_actions = super()._sample_action(learning_starts, noise, len(env_ids))
-        self._last_obs = everyone
-        send(arrivals.venv, actions, env_ids)
-        arrivals.actions_in_flight.update(zip(env_ids.tolist(), zip(actions, buffer_actions)))
+            actions, buffer_actions = super(ArrivalsMixin, self)._sample_action(learning_starts, noise, len(env_ids))
+        send(flight.venv, actions, env_ids)
+        flight.actions.update(zip(env_ids.tolist(), zip(actions, buffer_actions)))
 
-    def _receive(self, arrivals: _Arrivals, min_ready: int) -> None:
-        observations, rewards, dones, infos, env_ids = recv(arrivals.venv, min_ready, None)
-        normalizer, noises = self._vec_normalize_env, self._noises()
-        before = take(self._last_original_obs if normalizer else self._last_obs, env_ids)
-        self._last_obs = copy_of(self._last_obs)
-        put(self._last_obs, env_ids, observations)
-        after, stored_rewards = copy_of(observations), rewards
-        if normalizer:
-            self._last_original_obs = normalizer.get_original_obs()
-            after, stored_rewards = take(self._last_original_obs, env_ids), normalizer.get_original_reward()[env_ids]
+    def _receive(self, flight: _Flight, min_ready: int) -> None:
+        observations, rewards, dones, infos, env_ids = recv(flight.venv, min_ready, None)
+        raw = flight.raw.advance(StepBatch(observations, rewards, dones, infos), env_ids)
+        before, noises = take(flight.observations, env_ids), self._noises()
+        put(flight.observations, env_ids, observations)
         for row, env_id in enumerate(env_ids.tolist()):
-            if dones[row]:
-                last = infos[row]["terminal_observation"]
-                put(after, row, normalizer.unnormalize_obs(last) if normalizer else last)
-                if noises:
-                    noises[env_id].reset()
-            outcome = take(observations, row), rewards[row], dones[row], infos[row]
-            stored = take(before, row), take(after, row), stored_rewards[row]
-            arrivals.arrived.append(_Transition(env_id, *arrivals.actions_in_flight.pop(env_id), *outcome, *stored))
-        arrivals.idle = np.concatenate([arrivals.idle, env_ids])
-
-    def _store_transition(
-        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
-    ) -> None:
-        assert self._arrivals
-        *_, observations, next_observations, raw_rewards = zip(*self._arrivals.group)
-        rewards = np.array(raw_rewards) if self._vec_normalize_env else reward
-        replay_buffer.add(stack(observations), stack(next_observations), buffer_action, rewards, dones, infos)
+            if dones[row] and noises:
+                noises[env_id].reset()
+            outcome: Any = take(observations, row), rewards[row], dones[row], infos[row], raw[row]
+            self._arrived.append(Transition(env_id, take(before, row), *flight.actions.pop(env_id), *outcome))
+        flight.idle = np.concatenate([flight.idle, env_ids])
 
     def _noises(self) -> Any:
         noise = self.action_noise
         return noise.noises if isinstance(noise, VectorizedActionNoise) else noise and [noise]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_arrivals", "_callback"]
+        return [*super()._excluded_save_params(), "_flight"]
 
 
 class AsyncSAC(AsyncOffPolicyMixin, SAC):

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from vecenv._batches import put, take
+from vecenv._batches import copy_of, put, take
 from vecenv._engine.worker import CLOSE_SECONDS
 from vecenv._native.vec_env import as_vec_env
+from vecenv.rollout._exploration import Exploration, Explorer
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource
 from vecenv.rollout._inference import Inference
@@ -28,7 +30,8 @@ class RolloutCollector(FragmentSource):
 
     It resets `venv` at the first `collect`, and never closes it.
 
-    :param policy: an SB3 model or policy, or a function from a batch of observations to actions.
+    :param policy: an SB3 model or policy, or a function from a batch of observations to actions. With a model, the
+        collector explores as that does, unless `deterministic`.
     :param fragment_length: steps in a fragment, which may span episodes. None gives whole episodes.
     :param min_ready: wait for this many environments before inference: larger batches, more waiting.
     :param max_staleness: drop fragments whose oldest step is more than this many versions behind.
@@ -63,6 +66,7 @@ class RolloutCollector(FragmentSource):
         self.venv = venv
         self.monitor = PipelineMonitor()
         self._inference = Inference(policy, venv)
+        self._model, self._explorer, self._since_noise = policy, Explorer(venv.action_space), 0
         self._deterministic, self._min_ready, self._prefetch = deterministic, min_ready, prefetch
         self._weights_source, self._poll_interval, self._next_poll = weights_source, poll_interval, 0.0
         self._denormalize_values, self._on_step = denormalize_values, on_step
@@ -88,6 +92,7 @@ class RolloutCollector(FragmentSource):
             else:
                 state, self._inference = self._inference.state, Inference(weights, self.venv)
                 self._inference.state = state or self._inference.state
+                self._model = weights if isinstance(weights, BaseAlgorithm) else self._model
             self._inference.resample_noise()
             self.policy_version = version
 
@@ -127,6 +132,7 @@ class RolloutCollector(FragmentSource):
         self._episodes = [next(self._episode_ids) for _ in range(n_envs)]
         self._tracks = [Track(env_id) for env_id in range(n_envs)]
         self._idle, self._in_flight = np.arange(n_envs), 0
+        self._explorer, self._since_noise = Explorer(self.venv.action_space), 0
         self._inference.clear()
         self._inference.resample_noise()
 
@@ -154,7 +160,14 @@ class RolloutCollector(FragmentSource):
             for env_id in env_ids if state and record else ():
                 if not self._tracks[env_id].choices:
                     self._tracks[env_id].initial_state = tuple(part[:, env_id].copy() for part in state or ())
+            exploration = Exploration() if deterministic else self._exploration()
+            if 0 < exploration.sde_steps * self.venv.num_envs <= self._since_noise:
+                self._inference.resample_noise()
+                self._since_noise = 0
+            self._since_noise += len(env_ids)
             env_actions, actions, values, log_probs = self._inference.act(observations, env_ids, starts, deterministic)
+            if exploration.epsilon or exploration.action_noise:
+                env_actions = actions = self._explorer.apply(exploration, env_actions, env_ids)
         self._sent[env_ids] = now = time.perf_counter()
         self.monitor.inference_seconds += now - start
         self.monitor.inference_calls += 1
@@ -167,10 +180,12 @@ class RolloutCollector(FragmentSource):
             for row, env_id in enumerate(env_ids.tolist()):
                 value, log_prob = (None if scores is None else scores[row] for scores in (values, log_probs))
                 episode_id = self._episodes[env_id]
-                choice = Choice(
-                    take(observations, row), actions[row], value, log_prob, starts[row], episode_id, version
-                )
+                observation = copy_of(take(observations, row))  # a view would keep the whole batch in memory
+                choice = Choice(observation, actions[row], value, log_prob, starts[row], episode_id, version)
                 self._tracks[env_id].choices.append(choice)
+
+    def _exploration(self) -> Exploration:
+        return Exploration.of(self._model, self.summary.steps)
 
     def _receive(self, summary: Summary, draining: bool = False) -> list[tuple[int, Any, bool, dict[str, Any]]]:
         start = time.perf_counter()
@@ -195,6 +210,7 @@ class RolloutCollector(FragmentSource):
                     self._note_return(summary, float(self._returns[env_id]))
                 self._returns[env_id], self._episodes[env_id] = 0, next(self._episode_ids)
                 self._inference.clear(env_id)
+                self._explorer.end_episode(env_id)
             if self._on_step:
                 self._on_step(env_id, float(reward), done, info)
         return steps

@@ -5,6 +5,7 @@ import io
 import json
 import zipfile
 import zlib
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from vecenv._files import as_path, naming, read_bytes, replace_file
 from vecenv._lazy import require
 from vecenv._types import PathLike
 
-FORMAT, VERSION = "vecenv-fragment", 1
+FORMAT, VERSION = "vecenv-fragment", 2
 _MAX_BYTES = 8 * 2**30
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"
 
@@ -72,12 +73,16 @@ class Fragment:
         arrays: dict[str, np.ndarray] = {}
 
         def describe(value: Any) -> Any:
-            if isinstance(value, dict | tuple):
-                return (
-                    {"dict": {k: describe(v) for k, v in value.items()}}
-                    if isinstance(value, dict)
-                    else list(map(describe, value))
-                )
+            if isinstance(value, tuple):
+                return list(map(describe, value))
+            if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+                return {"dict": {key: describe(part) for key, part in value.items()}}
+            if isinstance(value, dict):  # a JSON object would turn the keys into text
+                return {
+                    "pairs": [
+                        [key if isinstance(key, str) else index(key), describe(part)] for key, part in value.items()
+                    ]
+                }
             if value is None:
                 return None
             name = f"array{len(arrays)}"
@@ -139,7 +144,7 @@ def _read_fields(archive: zipfile.ZipFile) -> dict[str, Any]:
 
     def build(entry: Any) -> Any:
         if isinstance(entry, dict):
-            return {key: build(part) for key, part in entry["dict"].items()}
+            return {key: build(part) for key, part in (entry["pairs"] if "pairs" in entry else entry["dict"].items())}
         if isinstance(entry, list):
             return tuple(map(build, entry))
         return entry and np.load(io.BytesIO(archive.read(f"{entry}.npy")), allow_pickle=False)[()]

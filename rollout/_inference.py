@@ -90,7 +90,9 @@ class Inference:
             if self._actor_critic:
                 decision, state = self._forward(observations, state, starts, deterministic, kwargs)
             else:
-                predict = self._lean.predictor(self.policy.predict, deterministic)
+                # DQN's own `predict` would explore for the whole batch at once. The collector does that for each row.
+                actor = self.network if hasattr(self.policy, "exploration_schedule") else self.policy
+                predict = self._lean.predictor(actor.predict, deterministic)
                 actions, state = predict(observations, state, starts, deterministic, **kwargs)
                 decision = Decision(actions, actions)
         if state:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gymnasium import Space
+from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.monitor import Monitor
 
@@ -74,6 +75,18 @@ class Custom(Transform):
         return space_from_json(self.observation_space)
 
 
+class StandIn(Layer):
+    """Keeps the place of a layer that exists only on other machines, so that checkpoints record it."""
+
+    def __init__(self, venv: sb3.VecEnv, transform: Transform) -> None:
+        super().__init__(venv, transform.output_space(venv.observation_space))
+        self.transform = transform
+
+    def reset(self) -> Any:
+        self.venv.reset()
+        return create_empty_array(self.observation_space, self.num_envs)
+
+
 def _rebuild_passive(venv: sb3.VecEnv, transform: Passive) -> sb3.VecEnv:
     if transform.name == "VecMonitor" and not (
         sb3.is_vecenv_wrapped(venv, sb3.VecMonitor) or venv.env_is_wrapped(Monitor)[0]
@@ -103,11 +116,17 @@ def transform_from(entry: Entry) -> Transform:
 
 
 def is_named(layer: sb3.VecEnv, by: IgnoredLayer) -> bool:
+    if isinstance(layer, StandIn):
+        return getattr(by, "__name__", by) == str(layer.transform)
     return by is layer or by == type(layer).__name__ or (isinstance(by, type) and isinstance(layer, by))
 
 
 def transform_of(layer: sb3.VecEnvWrapper, ignored: Iterable[IgnoredLayer] = ()) -> Transform:
     """Describe one layer, be it SB3's, vecenv's or the user's."""
+    if isinstance(layer, StandIn):
+        return (
+            Passive(str(layer.transform), True) if any(is_named(layer, each) for each in ignored) else layer.transform
+        )
     name = type(layer).__name__
     if any(is_named(layer, each) for each in ignored):
         return Passive(name, ignored=True)

@@ -42,7 +42,7 @@ def test_links_lead_somewhere(page):
         ("quickstart", [2048], "Mean return of the loaded policy", "quickstart/manifest.json"),
         ("collector", [], "policy version 1", "fragments/31.zip"),
         ("hooks", [], "widest_angle", "hooks/videos/*.gif"),
-        ("distributed", [2], "Mean return of the loaded policy", "distributed/vec_normalize.pkl"),
+        ("distributed", [2048], "ep_rew_mean", "distributed/vec_normalize.pkl"),
     ],
 )
 def test_an_example_runs(name, arguments, printed, written, tmp_path):

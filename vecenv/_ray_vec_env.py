@@ -20,6 +20,8 @@ class RayVecEnv(Backend, sb3.SubprocVecEnv):
     :param n_workers: how many actors share the environments. "auto" packs Gymnasium's and ALE's own
         environments onto the cluster's CPUs, and gives any other an actor each.
     :param num_cpus: what Ray reserves for each actor, as are `num_gpus` and the custom `resources`.
+    :param placement_timeout: seconds to wait for a node that can take an actor. The default is 600 on a cluster, and
+        60 on a Ray that this process started.
 
     The other arguments are those of `SubprocVecEnv`.
     """
@@ -37,11 +39,14 @@ class RayVecEnv(Backend, sb3.SubprocVecEnv):
         num_cpus: float = 0,
         num_gpus: float = 0,
         resources: Mapping[str, float] | None = None,
+        placement_timeout: float | None = None,
     ) -> None:
         env_fns = check_env_fns(env_fns)
         self._start(
             len(env_fns),
-            lambda: ActorTransport(env_fns, timeout, lambda: RaySession(address, num_cpus, num_gpus, resources)),
+            lambda: ActorTransport(
+                env_fns, timeout, lambda: RaySession(address, num_cpus, num_gpus, resources, placement_timeout)
+            ),
             None,
             n_workers,
             timeout,

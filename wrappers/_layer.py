@@ -20,7 +20,7 @@ from vecenv.wrappers._transforms.rearrange import ExtractKey, TransposeImage
 
 _Self = TypeVar("_Self", bound="Layer")
 # SB3's own layers that `send` and `recv` can pass through.
-_PASSABLE = (sb3.VecTransposeImage, sb3.VecExtractDictObs, sb3.VecMonitor)
+_PASSABLE = (sb3.VecTransposeImage, sb3.VecExtractDictObs, sb3.VecMonitor, sb3.VecCheckNan)
 
 
 def chain(venv: VecEnv | None) -> list[Any]:
@@ -110,12 +110,7 @@ class Layer(VecEnvWrapper):
 
         :raises TypeError: if a subclass overrides a method that only whole steps go through.
         """
-        for whole, partial in (("step", "recv"), ("step_wait", "recv"), ("step_async", "send")):
-            if overrides(self, Layer, whole) and not overrides(self, Layer, partial):
-                raise TypeError(
-                    f"{type(self).__name__} overrides {whole}(), which takes every environment at once, so it cannot "
-                    "step some alone. Override transform_step() or transform_actions() instead."
-                )
+        _check_overrides(self)
         chosen = all_envs(self.num_envs)
         chosen = chosen if env_ids is None else chosen[list(env_ids) if isinstance(env_ids, Iterable) else [env_ids]]
         send(self.venv, self.transform_actions(actions, chosen), chosen)
@@ -149,6 +144,8 @@ def overrides(layer: VecEnv, base: type, *names: str) -> bool:
 def send(venv: Any, actions: Actions, env_ids: EnvIds) -> None:
     """`venv.send`, for any chain that `recv` can pass through."""
     while type(venv) in _PASSABLE:
+        if isinstance(venv, sb3.VecCheckNan):
+            _check_nan(venv, "step_async", actions=actions)
         venv = venv.venv
     _first_ready(venv).send(actions, env_ids)
 
@@ -161,10 +158,35 @@ def recv(venv: Any, min_ready: int, timeout: float | None) -> RecvReturn:
     step = StepBatch._make(results)
     if isinstance(venv, sb3.VecMonitor):
         _monitor(venv, step, env_ids)
+    elif isinstance(venv, sb3.VecCheckNan):
+        _check_nan(venv, "step_wait", observations=step.observations, rewards=step.rewards, dones=step.dones)
     elif transform := TransposeImage.of(venv) or ExtractKey.of(venv):
         with terminals_of(step) as terminals:
             step = step._replace(observations=transform.step(step.observations, [], [], terminals))
     return *step, env_ids
+
+
+def _check_nan(layer: Any, event: str, **values: Any) -> None:
+    layer._check_val(event, **values)  # noqa: SLF001
+    vars(layer).update({f"_{name}": values[name] for name in ("actions", "observations") if name in values})
+
+
+def check_first_ready(venv: VecEnv) -> None:
+    """Raise now what `send` would."""
+    for member in chain(venv):
+        if isinstance(member, Layer):
+            _check_overrides(member)
+        elif type(member) not in _PASSABLE:
+            _first_ready(member)
+
+
+def _check_overrides(layer: Layer) -> None:
+    for whole, partial in (("step", "recv"), ("step_wait", "recv"), ("step_async", "send")):
+        if overrides(layer, Layer, whole) and not overrides(layer, Layer, partial):
+            raise TypeError(
+                f"{type(layer).__name__} overrides {whole}(), which takes every environment at once, so it cannot "
+                "step some alone. Override transform_step() or transform_actions() instead."
+            )
 
 
 def _first_ready(venv: Any) -> Backend | Layer:

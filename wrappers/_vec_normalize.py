@@ -220,12 +220,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
         frame = inspect.currentframe()
         while frame and (caller := frame.f_locals.get("self")) is self:
             frame = frame.f_back
-        if isinstance(caller, OffPolicyAlgorithm):
-            if not (self._view and self._view.venv is caller.env):
-                self._view = view_from(self, caller.env)
-            if self._view:
-                return copy_of(self._view.latest)
-        return snapshot(self.old_obs)
+        return original_obs(self, caller.env) if isinstance(caller, OffPolicyAlgorithm) else snapshot(self.old_obs)
 
     def save(self, save_path: PathLike) -> None:
         """Write a file that SB3 opens too. If that fails, a file already there is left as it was."""
@@ -268,6 +263,14 @@ def _commit(statistics: RunningMeanStd, batch: np.ndarray, updated: moments.Mome
         statistics.mean, statistics.var, statistics.count = updated
     else:  # statistics of another class keep their own books
         statistics.update(batch)
+
+
+def original_obs(normalizer: sb3.VecNormalize, venv: sb3.VecEnv | None) -> Observations:
+    """The latest raw observations, in the shape that `venv`, the outermost layer, gives them."""
+    state = vars(normalizer)
+    if isinstance(normalizer, VecNormalize) and not (state.get("_view") and state["_view"].venv is venv):
+        state["_view"] = view_from(normalizer, venv)
+    return copy_of(state["_view"].latest) if state.get("_view") else snapshot(normalizer.old_obs)
 
 
 def is_normalized(venv: sb3.VecEnv) -> bool:

@@ -31,6 +31,9 @@ from vecenv.serialize._layer_kinds import IgnoredLayer
 from vecenv.serialize._resuming import progress as state
 from vecenv.serialize._resuming.settings import check_unchanged, settings_of
 from vecenv.serialize._saving import agent_of, write_agent
+from vecenv.serialize._spaces import SpacesOnly
+from vecenv.wrappers._layer import chain
+from vecenv.wrappers._vec_normalize import original_obs
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
 _SAVE_SECONDS = 60.0
@@ -225,13 +228,10 @@ class Keeper(BaseCallback):
             "The environments could not be brought back" if in_lockstep else f"{type(model).__name__} cannot go back"
         )
         warn(f"{cause} to step {model.num_timesteps:,}, so the run goes on from there with new episodes.")
+        _replay_buffers.end_episodes(getattr(model, "replay_buffer", None))
+        if isinstance(chain(model.env)[0], SpacesOnly):
+            return  # the environments are on other machines, and start by themselves
         model.env.seed(seed_for_life(int(np.random.randint(2**31)), model.num_timesteps, 0))
         model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.n_envs, np.bool_)
-        if normalizer := model.get_vec_normalize_env():
-            _keep_original_obs(model, normalizer)
-        _replay_buffers.end_episodes(getattr(model, "replay_buffer", None))
-
-
-def _keep_original_obs(self: Any, normalizer: Any) -> None:
-    """Runs as a method of the model: `get_original_obs` gives an off-policy algorithm the shape of its policy."""
-    self._last_original_obs = normalizer.get_original_obs()
+        if (normalizer := model.get_vec_normalize_env()) and isinstance(model, OffPolicyAlgorithm):
+            model._last_original_obs = original_obs(normalizer, model.env)

@@ -124,7 +124,8 @@ class CallerState:
 
     def prepare(self) -> None:
         """Set up imports, and load the heavy ones. Workers forked afterwards share them."""
-        sys.path[:0] = [entry for entry in self.path if entry not in sys.path]
+        # Behind what is there: on Ray, that includes the code of the job's `runtime_env`.
+        sys.path += [entry for entry in self.path if entry not in sys.path]
         sys.argv[:] = self.argv
         sys.meta_path.append(self)
         multiprocessing.current_process().authkey = self.authkey

@@ -124,7 +124,12 @@ def test_ppo_solves_cartpole_on_envpool_and_plays_on_gymnasiums(tmp_path):
     with vecenv.make_vec_env("CartPole-v1", 8, vec_env_cls="envpool", monitor_dir=str(tmp_path)) as venv:
         settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
         model = vecenv.PPO(
-            "MlpPolicy", venv, clip_range=lambda left: 0.2 * left, learning_rate=lambda left: 1e-3 * left, seed=0, **settings
+            "MlpPolicy",
+            venv,
+            clip_range=lambda left: 0.2 * left,
+            learning_rate=lambda left: 1e-3 * left,
+            seed=0,
+            **settings,
         )
         save_stable_model(tmp_path / "run", model.learn(80_000))
     assert evaluate_policy(model, make_eval_env(tmp_path / "run"))[0] >= 475

@@ -14,7 +14,7 @@ from gymnasium import Space
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.protocol import Command, Reply
-from vecenv._engine.ray.session import PLACEMENT_SECONDS, RaySession
+from vecenv._engine.ray.session import RaySession
 from vecenv._engine.step_buffer import StepBuffer
 from vecenv._engine.wire import Attach, Host, Load, decode_reply, encode_command
 from vecenv._engine.worker import (
@@ -86,8 +86,10 @@ class ActorWorker(Worker):
         if self.outcome is None and self.starting:
             if ray.wait([self._loaded], timeout=seconds)[0]:
                 self.since, self.starting = time.monotonic(), False
-            elif time.monotonic() - self._launched > PLACEMENT_SECONDS:
+            elif time.monotonic() - self._launched > self._session.placement_seconds:
                 self.outcome = WorkerLost(*self._session.describe_unplaced())
+            else:
+                self.since = time.monotonic()  # waiting for a node does not count against `timeout`
         if self.outcome is None and not self.starting:
             try:
                 self.outcome = ray.get(self.request, timeout=seconds)

@@ -1,6 +1,7 @@
 """The connection to Ray, and the actors of one vector environment or collector."""
 
 import atexit
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,9 @@ from unittest import mock
 from vecenv._errors import warn
 from vecenv._lazy import require
 
-#: How long an actor may take to be placed and to start.
-PLACEMENT_SECONDS = 60.0
+#: The default for how long an actor may take to be placed and to start. A cloud needs minutes to add a node.
+PLACEMENT_SECONDS = 600.0
+_log = logging.getLogger("vecenv")
 _CLOSE_SECONDS = 10.0
 
 
@@ -53,8 +55,16 @@ class RaySession:
     _sharing: "set[RaySession]" = set()  # noqa: RUF012
 
     def __init__(
-        self, address: str | None, num_cpus: float, num_gpus: float, resources: Mapping[str, float] | None
+        self,
+        address: str | None,
+        num_cpus: float,
+        num_gpus: float,
+        resources: Mapping[str, float] | None,
+        placement_timeout: float | None = None,
     ) -> None:
+        if placement_timeout is not None and not placement_timeout > 0:
+            raise ValueError(f"placement_timeout must be a positive number of seconds, not {placement_timeout!r}.")
+        self._placement_timeout = placement_timeout
         self._ray: Any = require("ray", "ray", "Stepping on a cluster")
         self._options = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": dict(resources or {})}
         self._needs = {
@@ -88,6 +98,17 @@ class RaySession:
             raise RuntimeError("Ray was shut down while these actors were in use. Close them first.")
         return self._ray
 
+    @property
+    def can_grow(self) -> bool:
+        """False for a Ray that this process started itself: no autoscaler will add a node to that."""
+        node = self.ray._private.worker.global_worker.node  # noqa: SLF001 (Ray has no public way to ask)
+        return node is None or not node.is_head()
+
+    @property
+    def placement_seconds(self) -> float:
+        """How long an actor may take to be placed and to start."""
+        return self._placement_timeout or (PLACEMENT_SECONDS if self.can_grow else 60.0)
+
     def room(self) -> float:
         """How many actors the cluster's nodes can hold."""
         nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
@@ -98,23 +119,26 @@ class RaySession:
         return sum(fits)
 
     def check_room(self, n_actors: int) -> None:
-        """Raise if the cluster can never hold that many, where Ray would wait for ever."""
+        """Raise if this Ray can never hold that many. A cluster that may yet grow is waited for."""
         if n_actors > (room := self.room()):
             totals = self.ray.cluster_resources()
             short = [
                 name for name, amount in self._needs.items() if totals.get(name, 0) < amount * n_actors
             ] or self._needs
             has = ", ".join(f"{totals.get(name, 0):g} {name}" for name in short)
-            raise ValueError(
+            problem = (
                 f"The cluster is short of {', '.join(short)}: it has {has}, and its nodes can hold {room} actors "
-                f"that each need {self._needs}, not {n_actors}. Add nodes, ask for less, or use fewer actors."
+                f"that each need {self._needs}, not {n_actors}."
             )
+            if not self.can_grow:
+                raise ValueError(f"{problem} Add nodes, ask for less, or use fewer actors.")
+            _log.warning("%s Waiting up to %g s for more nodes.", problem, self.placement_seconds)
 
     def describe_unplaced(self) -> tuple[str, str]:
         """Why an actor has not started, to follow its name."""
         free = self.ray.available_resources()
         return (
-            f"was not started within {PLACEMENT_SECONDS:g} s",
+            f"was not started within placement_timeout={self.placement_seconds:g} s",
             f", as it needs {self._needs}, and the cluster has "
             f"{ {name: free.get(name, 0) for name in self._needs} } free",
         )
@@ -123,9 +147,19 @@ class RaySession:
         """Start an actor, spread over the nodes. It must have a `close` method."""
         if kind not in self._classes:
             self._classes[kind] = self.ray.remote(kind)
-        self.ray  # noqa: B018
-        self._actors.append(self._classes[kind].options(scheduling_strategy="SPREAD", **self._options).remote(*args))
+        options = {"scheduling_strategy": "SPREAD", **self._options, **self._off_reserved_nodes()}
+        self._actors.append(self._classes[kind].options(**options).remote(*args))
         return self._actors[-1]
+
+    def _off_reserved_nodes(self) -> dict[str, Any]:
+        """A node with no CPUs, such as a head, is meant to stay free. Ray puts actors that need nothing there too."""
+        nodes = [node for node in self.ray.nodes() if node["Alive"]]
+        reserved = [node["NodeID"] for node in nodes if not node["Resources"].get("CPU")]
+        if self._needs or not reserved:
+            return {}
+        if len(reserved) < len(nodes):
+            return {"label_selector": {"ray.io/node-id": f"!in({','.join(reserved)})"}}
+        return {"num_cpus": 0.001} if self.can_grow else {}  # a demand that the autoscaler sees
 
     def retire(self, actors: Sequence[Any], seconds: float) -> None:
         """Give actors that long to close their environments, and then end them."""

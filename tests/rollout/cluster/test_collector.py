@@ -77,3 +77,15 @@ def test_mistakes_are_reported():
         next(collector.collect())
     with pytest.raises(ValueError, match="short of GPU"):
         DistributedCollector(_layers, print, 1, num_gpus=64)
+
+
+def test_a_dqn_explores_with_its_current_epsilon():
+    def venv_fn(_):
+        return vecenv.DummyVecEnv([envs.Counter] * 2)
+
+    model = vecenv.DQN("MlpPolicy", venv_fn(0), learning_starts=0, buffer_size=9)
+    model.policy.q_net.q_net[-1].bias.data[1], model.exploration_rate = 1e3, 1.0
+    with DistributedCollector(venv_fn, model, 1, fragment_length=20) as collector:
+        assert set(next(collector.collect()).actions) == {0, 1}
+        model.exploration_rate = 0.0
+        assert set(list(collector.collect(160))[-1].actions) == {1}
