@@ -8,7 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import asynchronous, cluster, footprint, plots, scaling, soak, stepping, training
+from benchmarks import asynchronous, cluster, footprint, native, plots, resuming, scaling, soak, stepping, training
 from benchmarks.timing import Report
 
 _SPEED = [
@@ -20,6 +20,8 @@ _SPEED = [
     footprint.memory,
     training.training,
     training.fresh,
+    native.native,
+    resuming.resuming,
 ]
 _OTHERS = [
     training.playing,
@@ -27,6 +29,7 @@ _OTHERS = [
     asynchronous.time_to_solve,
     asynchronous.curves,
     cluster.ray,
+    cluster.distributed,
     soak.faults,
     soak.guards,
     soak.leaks,

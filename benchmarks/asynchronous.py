@@ -1,19 +1,21 @@
 """Environments whose steps and resets take uneven time: 2 ms steps, one in twenty 40 ms, and 200 ms resets."""
 
+import itertools
 import time
 from contextlib import ExitStack, closing
 from functools import partial
 from statistics import median
 
 import numpy as np
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecenv
 from benchmarks.contenders import make
 from benchmarks.timing import interleave, ratio
 from benchmarks.workloads import uneven_cartpole
-from vecenv.rollout import AsyncPPO, AsyncSAC, RolloutCollector
+from vecenv._engine.ray.session import RaySession
+from vecenv.rollout import AsyncPPO, AsyncSAC, DistributedPPO, DistributedSAC, RolloutCollector
 
 # rl-zoo3's settings for CartPole, less its schedules.
 _PPO = {
@@ -92,34 +94,42 @@ def time_to_solve(report):
     )
 
 
+_SAC = {"learning_rate": 1e-3, "gradient_steps": 2, "batch_size": 128, "policy_kwargs": {"net_arch": [64, 64]}}
+# rl-zoo3's settings for Pendulum, with a quarter of its rollout.
+_PENDULUM = {"n_steps": 256, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4}
+
+
+def _venv(env_id, n_envs, _=None):
+    return vecenv.make_vec_env(env_id, n_envs)
+
+
+def _curve(kind, env_id, n_envs, steps, settings):
+    if kind in (DistributedPPO, DistributedSAC):
+        model = kind("MlpPolicy", partial(_venv, env_id, n_envs // 2), n_collectors=2, **settings)
+    else:  # with a process each, steps arrive in no fixed order
+        backend = partial(vecenv.SubprocVecEnv, n_workers=n_envs) if kind in (AsyncPPO, AsyncSAC) else None
+        model = kind("MlpPolicy", vecenv.make_vec_env(env_id, n_envs, vec_env_cls=backend), **settings)
+    with closing(model.env):
+        model.learn(steps, curve := _Curve())
+    return curve
+
+
 def curves(report):
-    """Return against samples, over 5 seeds. With a process each, steps arrive in no fixed order."""
-    sac = {
-        "learning_rate": 1e-3,
-        "gradient_steps": 2,
-        "batch_size": 128,
-        "policy_kwargs": {"net_arch": [64, 64]},
-        "device": "cpu",
-    }
-    for env_id, n_envs, steps, kinds, settings in [
-        ("CartPole-v1", 8, 40_000, (PPO, AsyncPPO), _PPO),
-        ("Pendulum-v1", 4, 12_000, (SAC, AsyncSAC), sac),
-    ]:
-        steps, seeds = (800, 1) if report.quick else (steps, 5)
-        grid = np.linspace(steps / 10, steps, 19)
-        results = {}
-        for kind in kinds:
-            for seed in range(seeds):
-                with vecenv.make_vec_env(
-                    env_id, n_envs, vec_env_cls=partial(vecenv.SubprocVecEnv, n_workers=n_envs)
-                ) as venv:
-                    kind("MlpPolicy", venv, seed=seed, **settings).learn(steps + 2 * n_envs * 8, curve := _Curve())
-                recent = [np.mean(curve.returns[max(i - 7, 0) : i + 1]) for i in range(len(curve.returns))]
+    """Return against samples, over 5 seeds. vecenv's PPO and SAC stand for SB3's, whose weights they reach."""
+    with closing(RaySession(None, 0, 0, None)):  # one Ray for all the runs
+        for title, n_envs, steps, kinds, settings in [
+            ("PPO on CartPole-v1", 8, 40_000, (vecenv.PPO, AsyncPPO, DistributedPPO), _PPO),
+            ("SAC on Pendulum-v1", 4, 12_000, (vecenv.SAC, AsyncSAC, DistributedSAC), _SAC),
+            ("PPO on Pendulum-v1", 4, 60_000, (vecenv.PPO, DistributedPPO), _PENDULUM),
+        ][: 1 if report.quick else None]:
+            steps, seeds = (512, 1) if report.quick else (steps, 5)
+            grid, results = np.linspace(steps / 10, steps, 19), {}
+            for kind, seed in itertools.product(kinds, range(seeds)):
+                curve = _curve(kind, title.split()[-1], n_envs, steps, {"device": "cpu", "seed": seed, **settings})
+                recent = [np.mean(curve.returns[max(i - 19, 0) : i + 1]) for i in range(len(curve.returns))]
                 results.setdefault(kind.__name__, []).append(np.interp(grid, curve.steps, recent).tolist())
-        report.curves[env_id] = {"steps": grid.tolist(), "returns": results}
-        report.table(
-            f"{env_id}: mean of the learning curve", "return", {k: np.mean(v, 1).tolist() for k, v in results.items()}
-        )
-        report.table(
-            f"{env_id}: after {steps:,} steps", "return", {k: [run[-1] for run in v] for k, v in results.items()}
-        )
+            report.curves[title] = {"steps": grid.tolist(), "returns": results}
+            finals = {name: [run[-1] for run in runs] for name, runs in results.items()}
+            report.table(f"{title}: the last 20 episodes of {steps:,} steps", "return", finals)
+            stock, *_, distributed = map(median, finals.values())
+            report.target(f"{title}: how far the cluster falls short", (stock - distributed) / abs(stock), at_most=0.1)

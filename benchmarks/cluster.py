@@ -1,14 +1,17 @@
-"""RayVecEnv on a private local Ray."""
+"""RayVecEnv and DistributedPPO on a private local Ray."""
 
+import time
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
+import psutil
 
 from benchmarks.contenders import timed
 from benchmarks.timing import interleave, ratio, stepper
 from benchmarks.workloads import WORKLOADS, Episodic, Pixels, Sleeper
-from vecenv import RayVecEnv
+from vecenv import DummyVecEnv, RayVecEnv
+from vecenv.rollout import DistributedPPO
 
 _CARTPOLE = WORKLOADS["CartPole"][0]
 
@@ -78,3 +81,41 @@ def ray(report):
             name: [shapes[name][1] * shapes[name][2] / rate * 1e6 for rate in values] for name, values in rates.items()
         }
         report.table("One step() of environments that cost nothing", "µs", times)
+
+
+def _rate(model, steps):
+    model.learn(1, reset_num_timesteps=False)  # takes the answers that were ready meanwhile
+    start = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    return steps / (time.perf_counter() - start)
+
+
+def distributed(report):
+    """DistributedPPO on environments that wait 10 ms, and the driver's memory when collectors outrun it."""
+    most, n_steps = (2, 8) if report.quick else (8, 128)
+    with ExitStack() as stack:
+        runs = {}
+        for n in (1, most):
+            model = DistributedPPO(
+                "MlpPolicy", lambda _: DummyVecEnv([partial(Sleeper, 0.01)] * 2), n_collectors=n, n_steps=n_steps
+            )
+            runs[f"{n} collectors"] = partial(_rate, stack.enter_context(model), 2 * n_steps * n * 2)
+        rates = interleave(runs, 1 if report.quick else 3, warm_up=False)
+        report.table("DistributedPPO, 2 environments to a collector, 10 ms waits", "steps/s", rates)
+        report.target(f"{most} collectors / 1", ratio(rates[f"{most} collectors"], rates["1 collectors"]), 6)
+
+    with DistributedPPO(
+        "MlpPolicy", lambda _: DummyVecEnv([Pixels] * 2), n_collectors=2, n_steps=n_steps, n_epochs=1
+    ) as model:
+        sizes = []
+        for _ in range(2 if report.quick else 60):
+            model.learn(1, reset_num_timesteps=False)
+            time.sleep(0.2)
+            sizes.append(psutil.Process().memory_full_info().uss / 2**20)
+    third = -(-len(sizes) // 3)
+    report.table(
+        "The driver, while collectors outrun it",
+        "MB",
+        {"middle third": sizes[-2 * third : -third], "last third": sizes[-third:]},
+    )
+    report.target("its memory, last / middle third", ratio(sizes[-third:], sizes[-2 * third : -third]), at_most=1.05)

@@ -53,7 +53,7 @@ def learning(curves, path):
     """Mean and range over the seeds."""
     if not curves:
         return
-    figure, panels = pyplot.subplots(1, len(curves), figsize=(10, 3.4), layout="constrained")
+    figure, panels = pyplot.subplots(1, len(curves), figsize=(11, 3.4), layout="constrained")
     for panel, (env_id, curve) in zip(panels, curves.items()):
         for name, runs in curve["returns"].items():
             panel.plot(curve["steps"], np.mean(runs, 0), label=name)

@@ -50,10 +50,10 @@ def test_an_example_runs(name, arguments, printed, written, tmp_path):
     assert list((tmp_path / "runs").glob(written))
 
 
-@pytest.mark.timeout(420)
+@pytest.mark.timeout(520)
 def test_the_benchmarks_run_in_quick_mode(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--out", tmp_path]
-    subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=400)
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=500)
     assert len(json.loads((tmp_path / "results.json").read_text("utf-8"))["targets"]) > 30
     assert (tmp_path / "throughput.png").exists()
 

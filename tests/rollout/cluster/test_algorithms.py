@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 
 import vecenv
 from tests import envs
+from tests.conftest import posix_only
 from tests.oracle import assert_same, run_script, weights_of
 from tests.serialize.resuming.scripts import KillAt, Killed
 from vecenv.rollout import DistributedOffPolicyMixin, DistributedOnPolicyMixin, DistributedPPO, DistributedSAC
@@ -114,12 +115,13 @@ def test_a_mistake_in_venv_fn_names_the_collector():
         DistributedPPO("MlpPolicy", lambda _: envs.Counter(), n_collectors=1)
 
 
+@posix_only
 def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice(tmp_path):
     for folder in ("job", "."):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "shipped.py").write_text(f"ORIGIN = {folder!r}")
     code = """
-        import os, threading, time, uuid
+        import os, signal, uuid
         import ray, vecenv
         from ray.cluster_utils import Cluster
         from tests.envs import Counter
@@ -135,14 +137,14 @@ def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice
             infos.extend(variables["infos"])
             if model.num_timesteps == 64:
                 cluster.remove_node(nodes[0], allow_graceful=False)
-                threading.Thread(target=add_node, daemon=True).start()
+                signal.alarm(3)
             return not (nodes[1:] and infos[-1]["node"] == nodes[1].node_id)
 
-        def add_node():
-            time.sleep(3)
+        # Only the main thread can add a node. It does so in the middle of vecenv's wait for one.
+        def add_node(*_):
             nodes.append(cluster.add_node(num_cpus=2, wait=False))
-            time.sleep(600)  # Ray's processes end with the thread that started them
 
+        signal.signal(signal.SIGALRM, add_node)
         infos, nodes = [], []
         with loopback_only():
             checks = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
@@ -154,7 +156,7 @@ def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice
                     vecenv.RayVecEnv([Counter], resources={"licence": 1}, placement_timeout=1)
                 except vecenv.WorkerDiedError as error:
                     assert "placement_timeout=1 s" in str(error)
-                threading.Thread(target=add_node, daemon=True).start()
+                signal.alarm(3)
                 venv_fn = lambda _: vecenv.DummyVecEnv([lambda: Counter(edit=label)] * 2)
                 with DistributedPPO("MlpPolicy", venv_fn, n_collectors=1, n_steps=8, batch_size=16) as model:
                     model.learn(10**6, watch)
@@ -166,6 +168,6 @@ def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice
                 ray.shutdown()
                 cluster.shutdown()
     """
-    printed = run_script(tmp_path, code, timeout=150).stdout
+    printed = run_script(tmp_path, code, timeout=100).stdout
     assert "restarts True" in printed
     assert "{'job'}" in printed

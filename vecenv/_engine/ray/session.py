@@ -159,7 +159,10 @@ class RaySession:
             return {}
         if len(reserved) < len(nodes):
             return {"label_selector": {"ray.io/node-id": f"!in({','.join(reserved)})"}}
-        return {"num_cpus": 0.001} if self.can_grow else {}  # a demand that the autoscaler sees
+        if not self.can_grow:
+            return {}
+        _log.warning("No node of the cluster has a CPU. Waiting up to %g s for one.", self.placement_seconds)
+        return {"num_cpus": 0.001}  # a demand that the autoscaler sees
 
     def retire(self, actors: Sequence[Any], seconds: float) -> None:
         """Give actors that long to close their environments, and then end them."""
