@@ -1,8 +1,6 @@
 """Collect fragments from whichever environments are ready, swap the policy meanwhile, and keep them on disk."""
 
-from stable_baselines3 import PPO
-
-from vecenv import SubprocVecEnv, make_vec_env
+from vecenv import PPO, SubprocVecEnv, make_vec_env
 from vecenv.rollout import Fragment, RolloutCollector
 
 with make_vec_env("CartPole-v1", 8, seed=0, vec_env_cls=SubprocVecEnv) as venv:

@@ -1,9 +1,8 @@
 """Log a metric that only the environment knows, record episodes, and stop at a frame budget."""
 
-from stable_baselines3 import PPO
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 
-from vecenv import SubprocVecEnv, make_vec_env
+from vecenv import PPO, SubprocVecEnv, make_vec_env
 from vecenv.wrappers import (
     CountFrames,
     EpisodeHook,

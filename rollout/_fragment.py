@@ -1,4 +1,4 @@
-"""A run of one environment's steps, and its file format; see docs/collector.md."""
+"""A run of one environment's steps, and its file format; see docs/formats.md."""
 
 import dataclasses
 import io

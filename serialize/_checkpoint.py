@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and its format; see docs/checkpoints.md."""
+"""What a checkpoint holds, and its format; see docs/formats.md."""
 
 import copy
 import dataclasses

@@ -77,3 +77,24 @@ def installed_copy(site):
         shutil.copytree(
             ROOT / name, site / "vecenv" / name.removeprefix("vecenv"), ignore=shutil.ignore_patterns("__pycache__")
         )
+
+
+def run_cell(folder, code):
+    """Run `code` in a notebook's kernel, and return what it printed."""
+    from jupyter_client.manager import KernelManager
+
+    manager = KernelManager(transport="ipc", ip=str(folder / "k"), connection_file=str(folder / "kernel.json"))
+    manager.start_kernel(cwd=str(folder))
+    client, printed = manager.client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        code = f"import sys; sys.path.append({str(ROOT)!r})\n{code}"
+        reply = client.execute_interactive(
+            code, timeout=120, output_hook=lambda message: printed.append(message["content"])
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    assert reply["content"]["status"] == "ok", reply["content"]
+    return "".join(part["text"] for part in printed if part.get("name") == "stdout")

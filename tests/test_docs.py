@@ -1,5 +1,6 @@
 """The README's code, the manual's, the examples and the benchmarks all run."""
 
+import importlib
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.oracle import ROOT, installed_copy, run_script
+from tests.oracle import ROOT, installed_copy, run_cell, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,14 +26,15 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     assert run_script(tmp_path, code).stdout.endswith("the end\n")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", path.read_text("utf-8"), re.M)
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+                for title in re.findall("^#+ (.*)", path.read_text("utf-8"), re.M)
             ]
 
 
@@ -74,3 +76,41 @@ def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=290)
     assert result.returncode == 0, result.stdout
+
+
+def test_the_api_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    for package in ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout"):
+        names = importlib.import_module(package).__all__
+        assert [name for name in names if f"::: {package}.{name}\n" not in page and f"`{name}`" not in page] == []
+
+
+def test_the_zoo_recipe(tmp_path):
+    pytest.importorskip("rl_zoo3")
+    page = ROOT / "docs/recipes.md"
+    [launcher], [commands] = _blocks(page, "py"), _blocks(page, "bash")
+    assert (ROOT / "examples/zoo.py").read_text().endswith(launcher)
+    (tmp_path / "zoo.py").write_text(launcher)
+    printed = [
+        subprocess.run(
+            [sys.executable, *line.split()[1:]], cwd=tmp_path, capture_output=True, text=True, timeout=100, check=True
+        ).stdout
+        for line in commands.splitlines()
+    ]
+    assert all(
+        text in output for text, output in zip(["Saving to", "Episode Reward", "Mean return"], printed, strict=True)
+    )
+
+
+def test_the_notebook_recipe(tmp_path):
+    [cell] = [block for block in _blocks(ROOT / "docs/recipes.md", "python") if "StayCentered" in block]
+    assert run_cell(tmp_path, f"{cell}\nprint(model.num_timesteps)") == "512\n"
+
+
+def test_the_job_files_are_well_formed():
+    import yaml
+    from ray.runtime_env import RuntimeEnv
+
+    [job], [slurm] = (_blocks(ROOT / "docs/cluster.md", language) for language in ("yaml", "bash"))
+    assert RuntimeEnv(**yaml.safe_load(job)).working_dir() == "."
+    assert subprocess.run(["bash", "-n"], input=slurm, text=True, timeout=10).returncode == 0

@@ -117,7 +117,7 @@ def test_a_mistake_in_venv_fn_names_the_collector():
 
 @posix_only
 def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice(tmp_path):
-    for folder in ("job", "."):
+    for folder in ("job", "local"):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "shipped.py").write_text(f"ORIGIN = {folder!r}")
     code = """
@@ -146,6 +146,7 @@ def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice
 
         signal.signal(signal.SIGALRM, add_node)
         infos, nodes = [], []
+        sys.path.insert(0, os.path.abspath("local"))
         with loopback_only():
             checks = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
             head = {"num_cpus": 0, "include_dashboard": False, "_system_config": checks}

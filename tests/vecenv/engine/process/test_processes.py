@@ -18,7 +18,7 @@ import vecenv
 from tests import envs
 from tests.conftest import BACKENDS, QUICKEST, START_METHODS, WINDOWS, linux_only, on, posix_only
 from tests.envs import Counter
-from tests.oracle import ROOT, assert_same, play, run_script
+from tests.oracle import ROOT, assert_same, play, run_cell, run_script
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.process.shared_memory import SharedMemory
 from vecenv._platform import LINUX
@@ -289,23 +289,7 @@ def test_what_works_in_the_caller_works_in_workers_with_no_main_guard(tmp_path):
 
 @posix_only
 def test_classes_defined_in_a_notebook_work(tmp_path):
-    from jupyter_client.manager import KernelManager
-
-    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"), connection_file=str(tmp_path / "kernel.json"))
-    manager.start_kernel(cwd=str(tmp_path))
-    client, printed = manager.client(), []
-    try:
-        client.start_channels()
-        client.wait_for_ready(60)
-        code = f"import sys; sys.path.append({str(ROOT)!r})\n{_WHAT_WORKS_IN_THE_CALLER}"
-        reply = client.execute_interactive(
-            code, timeout=120, output_hook=lambda message: printed.append(message["content"])
-        )
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel()
-    assert reply["content"]["status"] == "ok", reply["content"]
-    assert "".join(part["text"] for part in printed if part.get("name") == "stdout").splitlines() == _EXPECTED
+    assert run_cell(tmp_path, _WHAT_WORKS_IN_THE_CALLER).splitlines() == _EXPECTED
 
 
 @posix_only
