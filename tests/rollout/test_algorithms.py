@@ -8,6 +8,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
 import vecenv
 from tests import envs
+from tests.conftest import QUICKEST
 from tests.envs import Counter, Jittery, Sampled
 from tests.oracle import weights_of
 from vecenv.rollout import AsyncOffPolicyMixin, AsyncOnPolicyMixin, AsyncPPO, AsyncSAC
@@ -61,7 +62,7 @@ def test_in_lockstep_it_learns_what_the_stock_algorithm_does(case):
 @pytest.mark.parametrize("case", _CASES)
 def test_callbacks_logging_and_checkpoints_work_and_stock_sb3_loads_the_result(case, tmp_path):
     kind, stock, space, settings = _CASES[case]
-    model, env_fn = _model(kind, space, settings, partial(vecenv.SubprocVecEnv, start_method="fork"), 4)
+    model, env_fn = _model(kind, space, settings, partial(vecenv.SubprocVecEnv, start_method=QUICKEST), 4)
     with model.get_vec_normalize_env() as venv:
         scorer = EvalCallback(
             make_eval_env(model, vecenv.DummyVecEnv([env_fn])), eval_freq=16, n_eval_episodes=1, verbose=0
@@ -81,7 +82,7 @@ def test_each_environment_contributes_n_steps_in_order_however_slow():
         def _on_step(self):
             return self.num_timesteps < 5
 
-    with vecenv.SubprocVecEnv([Counter, partial(Counter, 3, delay=0.01)], "fork") as venv:
+    with vecenv.SubprocVecEnv([Counter, partial(Counter, 3, delay=0.01)], QUICKEST) as venv:
         model = AsyncPPO("MlpPolicy", venv, n_steps=8, batch_size=16).learn(16)
         assert model.rollout_buffer.rewards.T.tolist() == [[1, 2, 3, 4, 5, 1, 2, 3], [1, 2, 3, 1, 2, 3, 1, 2]]
         assert model.rollout_buffer.episode_starts.T.tolist() == (model.rollout_buffer.rewards.T == 1).tolist()
@@ -90,7 +91,7 @@ def test_each_environment_contributes_n_steps_in_order_however_slow():
 
 
 def test_every_stored_transition_is_a_real_one():
-    with vecenv.VecNormalize(vecenv.SubprocVecEnv([lambda: Jittery(Counter())] * 3, "fork"), training=True) as venv:
+    with vecenv.VecNormalize(vecenv.SubprocVecEnv([lambda: Jittery(Counter())] * 3, QUICKEST), training=True) as venv:
         buffer = AsyncDQN("MlpPolicy", venv, **_OFF).learn(120).replay_buffer
     rewards = buffer.rewards[:40]
     assert np.allclose(buffer.observations[:40, :, 0], rewards - 1)

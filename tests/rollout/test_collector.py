@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import Logger
 
 import vecenv
 from tests import envs
-from tests.conftest import on
+from tests.conftest import QUICKEST, on
 from tests.envs import Counter, Jittery, Sampled
 from tests.oracle import ROOT, assert_same, statistics_of
 from tests.serialize.agents import actions_of, bare_env, trained
@@ -75,7 +75,7 @@ def test_any_sb3_policy_acts_as_it_does_in_step(algorithm, space, wrapped):
     model = trained(algorithm, "stack", space)
     expected = actions_of(model, model.get_env(), 14, algorithm == "MaskablePPO")
     env_fns = [lambda env=env: Jittery(env) for env in bare_env(algorithm, space).envs]
-    with vecenv.SubprocVecEnv(env_fns, "fork") as bare:
+    with vecenv.SubprocVecEnv(env_fns, QUICKEST) as bare:
         bare.seed(5)
         venv, policy = (bare, NormalizePolicy(model)) if wrapped else (vecenv.VecFrameStack(bare, 2), model)
         for index, episodes in enumerate(_first(RolloutCollector(venv, policy, deterministic=True), 2)):
@@ -162,7 +162,7 @@ def test_an_error_reaches_the_consumer_and_a_restart_drops_its_fragment(prefetch
                 vecenv.DummyVecEnv([partial(envs.Faulty, "raise", "step")]), zeros, prefetch=prefetch
             ).collect(9)
         )
-    with vecenv.SubprocVecEnv([partial(envs.Faulty, "kill", "step", tmp_path)], "fork", on_failure="restart") as venv:
+    with vecenv.SubprocVecEnv([partial(envs.Faulty, "kill", "step", tmp_path)], QUICKEST, on_failure="restart") as venv:
         collector = RolloutCollector(venv, zeros, prefetch=prefetch)
         assert [episode.rewards.tolist() for episode in collector.collect(9)] == [[1, 2, 3, 4, 5]] * 2
     assert (collector.summary.dropped_abnormal, collector.summary.return_mean) == (1, 15)

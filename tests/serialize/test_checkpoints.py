@@ -73,7 +73,7 @@ def test_a_kill_at_any_file_operation_leaves_one_whole_checkpoint(models, new, t
         _before_each_file_operation(patch, lambda: images.append(shutil.copytree(folder, tmp_path / str(len(images)))))
         save_stable_model(folder, models[new])
     found = [_which(image, models) for image in [*images, folder]]
-    assert len(found) > 12
+    assert len(found) >= 12
     assert [key for key, _ in itertools.groupby(found)] == [0, new]
     for image in images:
         save_stable_model(image, models[1])

@@ -34,9 +34,13 @@ def test_convert_inspect_evaluate_and_export(agent, tmp_path, capsys):
     assert (report["algorithm"], [layer["type"] for layer in report["layers"]]) == ("ppo", ["normalize", "frame_stack"])
     assert list(report["layers"][1]) == ["type", "n_stack", "n_offset", "channels_order"]
     assert report["statistics"]["obs_rms"]["mean"] == load_policy("auto", agent).vec_normalize.obs_rms.mean.tolist()
-    score = run(capsys, "evaluate", agent, "--env", "CartPole-v1", "--episodes", 2, "--gif", tmp_path / "play.gif")
+    score = run(capsys, "evaluate", agent, "--env", "CartPole-v1", "--episodes", 2)
     assert score.startswith("Mean return")
     assert run(capsys, "evaluate", tmp_path / "run", "--env", "tests.envs:cartpole", "--episodes", 2) == score
+    pytest.importorskip("imageio_ffmpeg"), pytest.importorskip("onnxscript")
+    assert (
+        run(capsys, "evaluate", agent, "--env", "CartPole-v1", "--episodes", 2, "--gif", tmp_path / "play.gif") == score
+    )
     assert (tmp_path / "play.gif").read_bytes().startswith(b"GIF8")
     run(capsys, "export", tmp_path / "run", tmp_path / "policy.onnx")
     assert b"next_history" in (tmp_path / "policy.onnx").read_bytes()

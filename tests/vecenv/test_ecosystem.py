@@ -15,7 +15,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 
 import vecenv
 from tests import envs
-from tests.conftest import on
+from tests.conftest import QUICKEST, on
 from tests.oracle import assert_same, play, statistics_of, weights_of
 
 _OFF = {"learning_starts": 40, "batch_size": 16, "buffer_size": 500}
@@ -54,7 +54,7 @@ def test_our_layers_and_sb3s_backends_mix():
 def test_our_layers_equal_sb3s_over_its_subprocess_backend():
     results = []
     for library in (vecenv, sb3):
-        venv = library.VecFrameStack(library.VecNormalize(sb3.SubprocVecEnv([envs.cartpole] * 2, "fork")), 2)
+        venv = library.VecFrameStack(library.VecNormalize(sb3.SubprocVecEnv([envs.cartpole] * 2, QUICKEST)), 2)
         try:
             results.append(play(venv, 40, copy.deepcopy))
         finally:
@@ -80,6 +80,8 @@ def test_her_trains_to_sb3s_weights(backend):
 
 @on("dummy", "subproc", "ray")
 def test_callbacks_monitor_and_video_recorder(backend, tmp_path):
+    pytest.importorskip("moviepy")
+
     def layered(venv, library):
         return library.VecNormalize(vecenv.VecMonitor(library.VecFrameStack(venv, 2)))
 
@@ -102,6 +104,7 @@ def test_callbacks_monitor_and_video_recorder(backend, tmp_path):
 
 @on("dummy", "subproc")
 def test_make_atari_env(backend):
+    pytest.importorskip("ale_py")
     import ale_py  # noqa: F401
 
     ours = vecenv.VecFrameStack(make_atari_env("PongNoFrameskip-v4", 2, vec_env_cls=backend), 4)

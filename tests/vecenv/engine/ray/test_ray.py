@@ -6,6 +6,8 @@ import vecenv
 from tests.envs import Counter
 from tests.oracle import run_script
 
+pytest.importorskip("ray")
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
