@@ -37,6 +37,8 @@ from vecenv.wrappers._vec_normalize import original_obs
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
 _SAVE_SECONDS = 60.0
+# By default, saves take at most this share of the time. With a buffer of a gigabyte they come less often.
+_SAVE_SHARE = 0.02
 _TERMINATED = 128 + signal.SIGTERM
 
 
@@ -57,7 +59,8 @@ def resumable_learn(
     :param model: as the script has just built it. The saved state is put into this model and its layers.
     :param total_timesteps: of the whole run.
     :param run_dir: the run's folder, which is an ordinary checkpoint for every loader.
-    :param save_freq: timesteps between two saves, which happen between rollouts. The default is once a minute.
+    :param save_freq: timesteps between two saves, which happen between rollouts. The default is once a minute, or
+        less often if that would take over 2% of the time.
     :param ignore_layers: as for `save_stable_model`.
     :param learn_kwargs: for `learn`, such as `callback` or `progress_bar`.
     :return: `model`. If the run was finished already, it gets the final state and is returned at once.
@@ -137,7 +140,7 @@ class Keeper(BaseCallback):
         self.callbacks = callbacks
         self._model, self._folder, self._settings, self._ignored = model, folder, settings, ignored
         self._pending: state.Progress | None = None
-        self._saved_at, self._saved_when = 0, time.monotonic()
+        self._saved_at, self._next_save = 0, time.monotonic() + _SAVE_SECONDS
         self._terminated = False
 
     def load(self) -> state.Progress | None:
@@ -175,12 +178,13 @@ class Keeper(BaseCallback):
         agent_of(self._folder, self._model, None, self._ignored)
 
     def save(self, finished: bool = False) -> None:
-        model = self._model
+        model, start = self._model, time.monotonic()
         agent = agent_of(self._folder, model, None, self._ignored)
         progress = state.capture_progress(model, self.callbacks)
         agent.progress = cloudpickle.dumps({**progress, "settings": self._settings, "finished": finished}, 5)
         write_agent(self._folder, agent, model, getattr(model, "replay_buffer", None) is not None)
-        self._saved_at, self._saved_when = model.num_timesteps, time.monotonic()
+        now = time.monotonic()
+        self._saved_at, self._next_save = model.num_timesteps, now + max(_SAVE_SECONDS, (now - start) / _SAVE_SHARE)
 
     @contextmanager
     def catching_sigterm(self) -> Iterator[None]:
@@ -207,7 +211,7 @@ class Keeper(BaseCallback):
         if self.save_freq:
             due = self._model.num_timesteps // self.save_freq > self._saved_at // self.save_freq
         else:
-            due = time.monotonic() - self._saved_when >= _SAVE_SECONDS
+            due = time.monotonic() >= self._next_save
         if due or self._terminated:
             self.save()
         if self._terminated:

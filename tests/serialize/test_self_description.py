@@ -93,6 +93,15 @@ def test_the_environment_is_built_again_and_another_is_named(backend, tmp_path, 
         load_policy("ppo", tmp_path, other)
 
 
+class Unit(gym.wrappers.RescaleAction):
+    def __init__(self, env):
+        super().__init__(env, 0, 1)
+
+
+def test_a_subclass_of_a_wrapper_is_not_given_the_arguments_of_its_base():
+    assert make_eval_env(vecenv.PPO("MlpPolicy", Unit(envs.pendulum()))).action_space == spaces.Box(0, 1, (1,))
+
+
 def test_gymnasiums_own_statistics_are_not_lost_in_silence(tmp_path):
     model = vecenv.PPO("MlpPolicy", gym.wrappers.NormalizeObservation(envs.cartpole()))
     with pytest.warns(UserWarning, match="NormalizeObservation are not in the checkpoint"):

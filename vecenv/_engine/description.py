@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import gymnasium as gym
@@ -46,8 +47,8 @@ def describe(env: gym.Env) -> Description:
         implied, kwargs = group_end is not None, state.get("_saved_kwargs")
         if not implied and state.get(MADE_BY, [None])[0] is kind:
             _, kwargs, group_end = state[MADE_BY]
-        elif kwargs is None and len(inspect.signature(kind.__init__).parameters) == 2:
-            kwargs = {}
+        else:
+            kwargs = _arguments_taken(kind, kwargs)
         if kind is gym.wrappers.TimeLimit and _is_bare(env.env):
             limit = kwargs or {}
         elif not (kind.__module__.startswith(_LIBRARIES) and kind.__name__ in _ADDED_BY_MAKE + _WATCHING):
@@ -57,6 +58,17 @@ def describe(env: gym.Env) -> Description:
         return {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
     kwargs = {name: value for name, value in {**spec.kwargs, **limit}.items() if name != "render_mode"}
     return {"id": spec.id, "module": type(env).__module__, "kwargs": plain_arguments(kwargs), "wrappers": wrappers}
+
+
+def _arguments_taken(kind: type[gym.Wrapper], recorded: dict[str, Any] | None) -> dict[str, Any] | None:
+    """What Gymnasium has recorded may be the arguments of a base class, which `kind` itself does not take."""
+    with suppress(TypeError, ValueError):
+        signature = inspect.signature(kind.__init__)
+        if [each.kind for each in signature.parameters.values()] == [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2:
+            return {}
+        signature.bind(None, None, **(recorded or {}))
+        return recorded
+    return None
 
 
 def _is_bare(env: gym.Env) -> bool:
