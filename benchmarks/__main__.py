@@ -34,7 +34,7 @@ _OTHERS = [
     soak.guards,
     soak.leaks,
 ]
-_SELECTIVE = ("layers", "peers", "training", "fresh")
+_SELECTIVE = ("layers", "peers", "training", "fresh", "curves")
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 
@@ -45,7 +45,7 @@ def main():
     )
     parser.add_argument("sections", nargs="*", help="which to run (default: all)")
     parser.add_argument(
-        "--workloads", nargs="+", default=(), help="only these, in `layers`, `peers`, `training` and `fresh`"
+        "--workloads", nargs="+", default=(), help="only these, in `layers`, `peers`, `training`, `fresh` and `curves`"
     )
     parser.add_argument("--quick", action="store_true", help="only check that the benchmarks run")
     parser.add_argument(

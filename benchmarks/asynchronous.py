@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 
 import vecenv
 from benchmarks.contenders import make
@@ -111,10 +112,10 @@ def _curve(kind, env_id, n_envs, steps, settings):
         model = kind("MlpPolicy", vecenv.make_vec_env(env_id, n_envs, vec_env_cls=backend), **settings)
     with closing(model.env):
         model.learn(steps, curve := _Curve())
-    return curve
+    return curve, evaluate_policy(model, vecenv.make_vec_env(env_id, 20, seed=1000), 20)[0]
 
 
-def curves(report):
+def curves(report, only=()):
     """Return against samples, over 5 seeds. vecenv's PPO and SAC stand for SB3's, whose weights they reach."""
     with closing(RaySession(None, 0, 0, None)):  # one Ray for all the runs
         for title, n_envs, steps, kinds, settings in [
@@ -122,14 +123,22 @@ def curves(report):
             ("SAC on Pendulum-v1", 4, 12_000, (vecenv.SAC, AsyncSAC, DistributedSAC), _SAC),
             ("PPO on Pendulum-v1", 4, 60_000, (vecenv.PPO, DistributedPPO), _PENDULUM),
         ][: 1 if report.quick else None]:
+            if only and not any(word in title for word in only):
+                continue
             steps, seeds = (512, 1) if report.quick else (steps, 5)
-            grid, results = np.linspace(steps / 10, steps, 19), {}
+            grid, results, scores = np.linspace(steps / 10, steps, 19), {}, {}
             for kind, seed in itertools.product(kinds, range(seeds)):
-                curve = _curve(kind, title.split()[-1], n_envs, steps, {"device": "cpu", "seed": seed, **settings})
+                curve, score = _curve(
+                    kind, title.split()[-1], n_envs, steps, {"device": "cpu", "seed": seed, **settings}
+                )
+                scores.setdefault(kind.__name__, []).append(float(score))
                 recent = [np.mean(curve.returns[max(i - 19, 0) : i + 1]) for i in range(len(curve.returns))]
                 results.setdefault(kind.__name__, []).append(np.interp(grid, curve.steps, recent).tolist())
             report.curves[title] = {"steps": grid.tolist(), "returns": results}
             finals = {name: [run[-1] for run in runs] for name, runs in results.items()}
-            report.table(f"{title}: the last 20 episodes of {steps:,} steps", "return", finals)
-            stock, *_, distributed = map(median, finals.values())
-            report.target(f"{title}: how far the cluster falls short", (stock - distributed) / abs(stock), at_most=0.1)
+            for name, table in (("last 20 episodes of training", finals), ("20 seeded episodes afterwards", scores)):
+                report.table(f"{title}, {steps:,} steps: {name}", "return", table)
+                stock, *_, distributed = map(median, table.values())
+                report.target(
+                    f"{title}, {name}: the cluster's shortfall", (stock - distributed) / abs(stock), at_most=0.1
+                )

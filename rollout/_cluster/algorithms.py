@@ -26,8 +26,6 @@ from vecenv.serialize._layer_kinds import Custom, Passive, StandIn, wrap
 from vecenv.serialize._spaces import SpacesOnly
 
 _Self = TypeVar("_Self", bound="_Distributed")
-# An action that the latest policy would take more than this many times as often as the collector's counts no more.
-_MAX_IMPORTANCE = 2.0
 
 
 class _RemoteEnvs(SpacesOnly):
@@ -145,7 +143,7 @@ class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
     """Put it first: `class DistributedA2C(DistributedOnPolicyMixin, A2C)`. Needs the extra `ray`.
 
     A rollout is `n_steps` steps of as many environments as all the collectors have. The next one is collected during
-    the update, with the weights from before it, and its advantages are weighted to make up for that.
+    the update, with the weights from before it.
 
     :param venv_fn: builds collector `i`'s vector environment, layers included. It is never called in this process.
     :param n_collectors: how many Ray actors collect. They run until `close()`, or the end of a `with` block.
@@ -191,13 +189,14 @@ class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
             if not self._report_steps(callback, (number, columns), env_ids, step, number):
                 return False
         self._finish_rollout(callback, take(following, -1), dones[-1])
-        collected = np.stack([np.asarray(fragment.log_probs) for fragment in fragments], 1)
-        rollout_buffer.advantages *= np.exp(np.minimum(rollout_buffer.log_probs - collected, np.log(_MAX_IMPORTANCE)))
         callback.on_rollout_end()
         return True
 
     def _store(self, buffer: RolloutBuffer, column: int, fragment: Fragment) -> None:
-        """Values and log-probabilities are the latest policy's, so that PPO clips around that one."""
+        """Values and log-probabilities are the latest policy's, so that PPO clips around that one.
+
+        Weighting the advantages by the ratio of the two policies, as theory suggests, measured worse on CartPole.
+        """
         slots = slice(None), column
         store(buffer.observations, slots, fragment.observations)
         store(buffer.actions, slots, fragment.actions)
