@@ -53,8 +53,8 @@ def learning(curves, path):
     """Mean and range over the seeds."""
     if not curves:
         return
-    figure, panels = pyplot.subplots(1, len(curves), figsize=(11, 3.4), layout="constrained")
-    for panel, (env_id, curve) in zip(panels, curves.items()):
+    figure, panels = pyplot.subplots(1, len(curves), figsize=(11, 3.4), squeeze=False, layout="constrained")
+    for panel, (env_id, curve) in zip(panels.flat, curves.items()):
         for name, runs in curve["returns"].items():
             panel.plot(curve["steps"], np.mean(runs, 0), label=name)
             panel.fill_between(curve["steps"], np.min(runs, 0), np.max(runs, 0), alpha=0.2)
