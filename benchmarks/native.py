@@ -55,7 +55,7 @@ def native(report):
                 runs[f"{engine} alone"] = stepper(bare.step, bare.single_action_space, n_envs)
             rates = interleave(runs, report.rounds, report.seconds)
             learners = {name: partial(_learn, name, venv, steps, settings) for name, venv in venvs.items()}
-            times = interleave(learners, 1 if report.quick else 3, warm_up=False)
+            times = interleave(learners, 1 if report.quick else 9, warm_up=False)
         report.table(f"{env_id} x {n_envs}, native", "steps/s", rates)
         report.table(f"PPO on {env_id} x {n_envs}, {steps:,} steps", "s", times)
         for engine in engines:
