@@ -35,7 +35,7 @@ def training(report, only=()):
                 name: partial(script.run, name.split()[0], stack.enter_context(closing(script.backend(backend))))
                 for name, backend in backends.items()
             }
-            results = interleave(runs, 1 if report.quick else 5, warm_up=False)
+            results = interleave(runs, 1 if report.quick else 9, warm_up=False)
         assert [weights for _, weights in results["vecenv"]] == [weights for _, weights in results["SB3"]], title
         times = {name: [seconds for seconds, _ in rounds] for name, rounds in results.items()}
         report.table(f"Training: {title}, {script.steps:,} steps", "s", times)

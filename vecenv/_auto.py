@@ -19,6 +19,9 @@ _log = logging.getLogger("vecenv")
 # What a worker adds to a step: a message each way, and observations and infos that cross between cores.
 _MESSAGE_SECONDS = 25e-6
 _BYTES_PER_SECOND = 5e9
+# What any number of workers add during training: they sleep while the policy runs, and wake beside torch's threads.
+# A loop that only steps pays less. With one worker, whole PPO and A2C runs break even at a saving of 150 µs a step.
+_WAKING_SECONDS = 125e-6
 # From here on a process for each environment costs little, so an unknown one gets that.
 _SLOW_SECONDS = 1e-3
 
@@ -59,7 +62,7 @@ def choose(n_envs: int, cores: int, cost: StepCost | None, known: bool, size: in
 
     def step_seconds(shards: int) -> float:
         each = -(-n_envs // shards)
-        crossing = size / _BYTES_PER_SECOND + cost.info_seconds * each if shards > 1 else 0
-        return cost.seconds * each + _MESSAGE_SECONDS * (shards - 1) + crossing
+        overhead = _WAKING_SECONDS + size / _BYTES_PER_SECOND + cost.info_seconds * each if shards > 1 else 0
+        return cost.seconds * each + _MESSAGE_SECONDS * (shards - 1) + overhead
 
     return min(range(1, min(cores, n_envs) + 1), key=step_seconds) - 1, f"{takes}, on {cores} usable cores"

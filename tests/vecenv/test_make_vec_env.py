@@ -46,8 +46,8 @@ def test_auto_builds_nothing_extra_and_disturbs_nothing(delay, n_envs, n_workers
 
 @pytest.mark.quick
 def test_auto_on_a_known_environment_equals_dummy():
-    with vecenv.make_vec_env("CartPole-v1", 16, vec_env_cls="auto") as venv:
-        assert_same(play(venv, 30), play(vecenv.make_vec_env("CartPole-v1", 16), 30))
+    with vecenv.make_vec_env("CartPole-v1", 96, vec_env_cls="auto") as venv:  # enough to be worth a worker
+        assert_same(play(venv, 30), play(vecenv.make_vec_env("CartPole-v1", 96), 30))
 
 
 def test_auto_keeps_isolation_when_asked_for_it():
@@ -60,8 +60,10 @@ def test_auto_keeps_isolation_when_asked_for_it():
     [
         (16, 2, StepCost(1e-6, 1), False, 0),
         (2, 2, StepCost(8e-6, 1), True, 0),
-        (16, 2, StepCost(8e-6, 1), True, 1),
-        (16, 2, StepCost(8e-6, 1, 12e-6), False, 0),
+        (16, 2, StepCost(12e-6, 1), True, 0),
+        (64, 2, StepCost(12e-6, 1), True, 1),
+        (16, 2, StepCost(60e-6, 1), False, 1),
+        (16, 2, StepCost(60e-6, 1, 60e-6), False, 0),
         (16, 1, StepCost(1e-3, 1), True, 0),
         (16, 8, StepCost(2e-3, 1), True, 7),
         (16, 8, StepCost(2e-3, 1), False, 15),
