@@ -1,6 +1,6 @@
 """The README's code, the manual's, the examples and the benchmarks all run."""
 
-import importlib
+import importlib.util
 import json
 import os
 import re
@@ -85,8 +85,23 @@ def test_the_api_reference_has_every_public_name():
         assert [name for name in names if f"::: {package}.{name}\n" not in page and f"`{name}`" not in page] == []
 
 
+# Importing it here would patch Gymnasium for every later test.
+needs_zoo = pytest.mark.skipif(not importlib.util.find_spec("rl_zoo3"), reason="rl_zoo3 is not installed")
+
+
+@needs_zoo
+def test_under_the_zoo_environments_still_share_workers(tmp_path):
+    code = """
+import rl_zoo3, vecenv
+from vecenv._engine.placement import usable_cores
+with vecenv.make_vec_env("CartPole-v1", 2 * usable_cores(), vec_env_cls=vecenv.SubprocVecEnv) as venv:
+    print(venv.num_envs / len(venv.processes))
+"""
+    assert run_script(tmp_path, code).stdout == "2.0\n"
+
+
+@needs_zoo
 def test_the_zoo_recipe(tmp_path):
-    pytest.importorskip("rl_zoo3")
     page = ROOT / "docs/recipes.md"
     [launcher], [commands] = _blocks(page, "py"), _blocks(page, "bash")
     assert (ROOT / "examples/zoo.py").read_text().endswith(launcher)

@@ -15,7 +15,7 @@ from tests.conftest import on
 @pytest.mark.parametrize(
     "env_fn", [envs.cartpole, partial(envs.pendulum, max_episode_steps=9), partial(envs.Sampled, envs.DICT)]
 )
-@pytest.mark.parametrize(("mode", "seed"), zip(AutoresetMode, [4, [7, 1, 7], 4]))
+@pytest.mark.parametrize(("mode", "seed"), list(zip(AutoresetMode, [4, [7, 1, 7], 4])))
 def test_it_equals_sync_vector_env(backend, env_fn, mode, seed):
     ours = vecenv.GymnasiumVectorEnv(backend([env_fn] * 3), autoreset_mode=mode)
     theirs = SyncVectorEnv([env_fn] * 3, autoreset_mode=mode)

@@ -8,7 +8,8 @@ import gymnasium as gym
 from vecenv._engine.failures import ContractError
 
 _KNOWN_ENVS = ("gymnasium.envs.", "ale_py.")
-_KNOWN_WRAPPERS = ("gymnasium.wrappers.", "stable_baselines3.common.", "vecenv.")
+# Once rl-zoo3 is imported, `gym.make` uses its `TimeLimit` for every environment.
+_KNOWN_WRAPPERS = ("gymnasium.wrappers.", "stable_baselines3.common.", "vecenv.", "rl_zoo3.gym_patches")
 _PORTING = (
     "Port it to Gymnasium's API, in which reset() returns (observation, info) and step() returns (observation, "
     "reward, terminated, truncated, info), or wrap it in shimmy.GymV21CompatibilityV0(env=env)."
