@@ -52,6 +52,7 @@ def test_an_example_runs(name, arguments, printed, written, tmp_path):
     assert list((tmp_path / "runs").glob(written))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(520)
 def test_the_benchmarks_run_in_quick_mode(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--out", tmp_path]
@@ -100,6 +101,7 @@ with vecenv.make_vec_env("CartPole-v1", 2 * usable_cores(), vec_env_cls=vecenv.S
     assert run_script(tmp_path, code).stdout == "2.0\n"
 
 
+@pytest.mark.slow
 @needs_zoo
 def test_the_zoo_recipe(tmp_path):
     page = ROOT / "docs/recipes.md"

@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 import vecenv
 from tests import envs
+from tests.conftest import case
 from tests.serialize.agents import bare_env, trained
 from vecenv.serialize import export_onnx, load_policy, save_stable_model
 
@@ -32,7 +33,8 @@ _CASES = [
 
 
 @pytest.mark.parametrize(("algorithm", "layers", "space", "settings"), _CASES)
-def test_the_export_acts_as_the_policy_for_1000_steps(algorithm, layers, space, settings, tmp_path):
+@pytest.mark.parametrize("n_steps", [50, case(1000, slow=True)])
+def test_the_export_acts_as_the_policy(algorithm, layers, space, settings, n_steps, tmp_path):
     save_stable_model(tmp_path, trained(algorithm, layers, space, **settings))
     export_onnx(tmp_path, tmp_path / "out/policy.onnx")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["policy.onnx"]
@@ -50,7 +52,7 @@ def test_the_export_acts_as_the_policy_for_1000_steps(algorithm, layers, space, 
         for name, entry in inputs.items()
         if name.startswith(("history", "state"))
     }
-    for _ in range(1000):
+    for _ in range(n_steps):
         masks = {"action_masks": np.stack(venv.env_method("action_masks"))} if "action_masks" in inputs else {}
         expected, state = policy.predict(observations, state, starts, deterministic=True, **masks)
         feed = (

@@ -14,27 +14,28 @@ from stable_baselines3.common.monitor import Monitor
 
 import vecenv
 from tests import envs
+from tests.conftest import case
 from tests.oracle import assert_same, run_script, statistics_of
 from tests.serialize.agents import CORE, actions_of, bare_env, trained
 from vecenv.serialize import NormalizePolicy, load_policy, load_vec_normalize, save_stable_model
 
 _VECTOR = ["bare", "stack, normalize", "normalize, stride"]
-_CASES = {name: [(layers, "vector") for layers in _VECTOR] + [("stack", "image")] for name in CORE}
-_CASES["PPO"] += [("stack, some keys", "dict"), ("bare", "image")]
+_CASES = {name: [(name, layers, "vector") for layers in _VECTOR] + [(name, "stack", "image")] for name in CORE}
+_CASES["PPO"] += [("PPO", "stack, some keys", "dict"), ("PPO", "bare", "image")]
+_CASES["contrib"] = [
+    (name, "stack, normalize", "vector")
+    for name in ("RecurrentPPO", "MaskablePPO", "TQC", "QRDQN", "TRPO", "CrossQ", "ARS")
+]
 
 
-@pytest.mark.parametrize("algorithm", [*CORE, "contrib"])
-def test_a_new_process_gives_the_same_actions_for_1000_steps(algorithm, tmp_path):
-    contrib = [
-        (name, "stack, normalize", "vector")
-        for name in ("RecurrentPPO", "MaskablePPO", "TQC", "QRDQN", "TRPO", "CrossQ", "ARS")
-    ]
-    cases = contrib if algorithm == "contrib" else [(algorithm, *case) for case in _CASES[algorithm]]
+@pytest.mark.parametrize(("group", "n_steps"), [("all", 50), *(case(name, 1000, slow=True) for name in _CASES)])
+def test_a_new_process_gives_the_same_actions(group, n_steps, tmp_path):
+    cases = [row for name, rows in _CASES.items() if group in (name, "all") for row in rows]
     expected = []
-    for number, case in enumerate(cases):
-        model = trained(*case)
+    for number, row in enumerate(cases):
+        model = trained(*row)
         save_stable_model(tmp_path / str(number), model)
-        expected.append(actions_of(model, model.get_env(), 1000, case[0] == "MaskablePPO"))
+        expected.append(actions_of(model, model.get_env(), n_steps, row[0] == "MaskablePPO"))
     code = f"""
         import numpy as np, torch
         from tests.serialize.agents import actions_of, bare_env
@@ -43,7 +44,7 @@ def test_a_new_process_gives_the_same_actions_for_1000_steps(algorithm, tmp_path
         for number, (algorithm, _, space) in enumerate({cases}):
             with load_policy(algorithm.lower(), str(number)) as policy:
                 venv = bare_env(algorithm, space, 1 if algorithm == "ARS" else 2)
-                np.save(f"{{number}}.npy", actions_of(policy, venv, 1000, algorithm == "MaskablePPO"))
+                np.save(f"{{number}}.npy", actions_of(policy, venv, {n_steps}, algorithm == "MaskablePPO"))
     """
     run_script(tmp_path, code)
     for number, actions in enumerate(expected):
