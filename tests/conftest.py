@@ -71,8 +71,18 @@ def backend(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that is marked `quick` and runs on several backends, only two take part in the quick subset."""
+    """Thin out the tests that run on several backends.
+
+    Only two backends take part in the quick subset. Actors and spawned workers take seconds to start, so on those a
+    test runs once, or once for each kind of fault, and its other rows are slow tests.
+    """
+    seen = set()
     for item in items:
-        name = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        name = params.get("backend")
         if name not in (None, "dummy", "subproc"):
             item.own_markers = [mark for mark in item.own_markers if mark.name != "quick"]
+        if name in ("ray", "spawn"):
+            if (key := (item.function, name, params.get("fault"))) in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(key)

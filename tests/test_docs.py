@@ -61,6 +61,7 @@ def test_the_benchmarks_run_in_quick_mode(tmp_path):
     assert (tmp_path / "throughput.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
     installed_copy(tmp_path / "site")

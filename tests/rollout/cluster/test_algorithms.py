@@ -116,6 +116,7 @@ def test_a_mistake_in_venv_fn_names_the_collector():
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice(tmp_path):
     for folder in ("job", "local"):
         (tmp_path / folder).mkdir(exist_ok=True)

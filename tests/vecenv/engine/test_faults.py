@@ -15,14 +15,14 @@ import pytest
 
 import vecenv
 from tests import envs
-from tests.conftest import case, on, posix_only
+from tests.conftest import on, posix_only
 from tests.envs import Counter, Faulty
 from tests.oracle import assert_same, play
 from vecenv import WorkerDiedError, WorkerTimeoutError
 
 pytestmark = pytest.mark.timeout(60)
 ZEROS = np.zeros(2, int)
-MOMENTS = ["constructor", "reset", "step", "autoreset", "env_method"]
+MOMENTS = ["constructor", "step", "reset", "autoreset", "env_method"]
 ERRORS = {
     "raise": (ValueError, "joint out of range.*environment 1"),
     "kill": (WorkerDiedError, "environment 1 (was killed by SIGKILL|was lost|exited with code 15)"),
@@ -42,13 +42,8 @@ def _options(fault):
     return {"timeout": 1} if fault == "hang" else {}
 
 
-def _matrix(rows):
-    """Actors and spawned workers take seconds to start, so there most moments are left to the slow tests."""
-    rows = [case(*row, slow=row[0] in ("ray", "spawn") and row[2] not in ("constructor", "step")) for row in rows]
-    return pytest.mark.parametrize(("backend", "fault", "moment"), rows, indirect=["backend"])
-
-
-@_matrix((*pair, moment) for pair in CASES for moment in MOMENTS)
+@pytest.mark.parametrize(("backend", "fault"), CASES, indirect=["backend"])
+@pytest.mark.parametrize("moment", MOMENTS)
 def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, tmp_path):
     venv = None
     with pytest.raises(ERRORS[fault][0], match=ERRORS[fault][1]) as caught:
@@ -75,7 +70,11 @@ def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, t
 
 
 # An exception in env_method is left out: it is the caller's to see, and the environment is still sound.
-@_matrix((*pair, moment) for pair in CASES for moment in MOMENTS[1:] if (pair[1], moment) != ("raise", "env_method"))
+@pytest.mark.parametrize(
+    ("backend", "fault", "moment"),
+    [(*case, moment) for case in CASES for moment in MOMENTS[1:] if (case[1], moment) != ("raise", "env_method")],
+    indirect=["backend"],
+)
 def test_a_restart_truncates_one_episode_and_the_others_never_notice(backend, fault, moment, tmp_path, caplog):
     venv = backend([Counter, partial(Faulty, fault, moment, tmp_path)], on_failure="restart", **_options(fault))
     venv.set_attr("speed", 9)
