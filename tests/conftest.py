@@ -39,11 +39,6 @@ BACKENDS = {
 }
 
 
-def case(*values, slow):
-    """One row of a parametrized test, which runs only with `-m slow` if `slow` is true."""
-    return pytest.param(*values, marks=[pytest.mark.slow] if slow else [])
-
-
 def on(*names):
     """Run a test on these backends only."""
     return pytest.mark.parametrize("backend", names, indirect=True)

@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-from tests.conftest import case
 from tests.oracle import ROOT, installed_copy
 
 _JOB = """
@@ -40,7 +39,7 @@ def source(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("way", ["wheel", case("git, with no compiler", slow=True)])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git, with no compiler", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
     pip, site, project = (sys.executable, "-m", "pip", "--quiet"), tmp_path / "site", tmp_path / "project"
     if way == "wheel":

@@ -10,7 +10,6 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 import vecenv
 from tests import envs
-from tests.conftest import case
 from tests.serialize.agents import bare_env, trained
 from vecenv.serialize import export_onnx, load_policy, save_stable_model
 
@@ -33,7 +32,7 @@ _CASES = [
 
 
 @pytest.mark.parametrize(("algorithm", "layers", "space", "settings"), _CASES)
-@pytest.mark.parametrize("n_steps", [50, case(1000, slow=True)])
+@pytest.mark.parametrize("n_steps", [50, pytest.param(1000, marks=pytest.mark.slow)])
 def test_the_export_acts_as_the_policy(algorithm, layers, space, settings, n_steps, tmp_path):
     save_stable_model(tmp_path, trained(algorithm, layers, space, **settings))
     export_onnx(tmp_path, tmp_path / "out/policy.onnx")

@@ -14,7 +14,6 @@ from stable_baselines3.common.monitor import Monitor
 
 import vecenv
 from tests import envs
-from tests.conftest import case
 from tests.oracle import assert_same, run_script, statistics_of
 from tests.serialize.agents import CORE, actions_of, bare_env, trained
 from vecenv.serialize import NormalizePolicy, load_policy, load_vec_normalize, save_stable_model
@@ -28,7 +27,9 @@ _CASES["contrib"] = [
 ]
 
 
-@pytest.mark.parametrize(("group", "n_steps"), [("all", 50), *(case(name, 1000, slow=True) for name in _CASES)])
+@pytest.mark.parametrize(
+    ("group", "n_steps"), [("all", 50), *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in _CASES)]
+)
 def test_a_new_process_gives_the_same_actions(group, n_steps, tmp_path):
     cases = [row for name, rows in _CASES.items() if group in (name, "all") for row in rows]
     expected = []
