@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import platform
 from functools import partial
@@ -55,6 +56,8 @@ def main():
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
 
+    if arguments.quick:  # or each of SB3's workers imports torch anew
+        multiprocessing.set_forkserver_preload(["stable_baselines3"])
     report = Report(arguments.quick)
     libraries = {name: version(name) for name in ("stable-baselines3", "gymnasium", "numpy", "torch")}
     machine = {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version(), **libraries}

@@ -104,9 +104,9 @@ def _venv(env_id, n_envs, _=None):
     return vecenv.make_vec_env(env_id, n_envs)
 
 
-def _curve(kind, env_id, n_envs, steps, settings):
+def _curve(kind, env_id, n_envs, steps, settings, n_collectors):
     if kind in (DistributedPPO, DistributedSAC):
-        model = kind("MlpPolicy", partial(_venv, env_id, n_envs // 2), n_collectors=2, **settings)
+        model = kind("MlpPolicy", partial(_venv, env_id, n_envs // n_collectors), n_collectors=n_collectors, **settings)
     else:  # with a process each, steps arrive in no fixed order
         backend = partial(vecenv.SubprocVecEnv, n_workers=n_envs) if kind in (AsyncPPO, AsyncSAC) else None
         model = kind("MlpPolicy", vecenv.make_vec_env(env_id, n_envs, vec_env_cls=backend), **settings)
@@ -129,7 +129,12 @@ def curves(report, only=()):
             grid, results, scores = np.linspace(steps / 10, steps, 19), {}, {}
             for kind, seed in itertools.product(kinds, range(seeds)):
                 curve, score = _curve(
-                    kind, title.split()[-1], n_envs, steps, {"device": "cpu", "seed": seed, **settings}
+                    kind,
+                    title.split()[-1],
+                    n_envs,
+                    steps,
+                    {"device": "cpu", "seed": seed, **settings},
+                    2 - report.quick,
                 )
                 scores.setdefault(kind.__name__, []).append(float(score))
                 recent = [np.mean(curve.returns[max(i - 19, 0) : i + 1]) for i in range(len(curve.returns))]

@@ -44,7 +44,7 @@ def _plain(stack, space, n_envs):
 
 def ray(report):
     """Scaling with actors, the gain from packing them, and what a message costs."""
-    most, n_envs = (2, 2) if report.quick else (8, 16)
+    most, n_envs = (1, 1) if report.quick else (8, 16)
     with RayVecEnv([_CARTPOLE] * n_envs) as packed:  # keeps the one Ray running throughout
         with ExitStack() as stack:
             packed.reset()
@@ -92,10 +92,10 @@ def _rate(model, steps):
 
 def distributed(report):
     """DistributedPPO on environments that wait 10 ms, and the driver's memory when collectors outrun it."""
-    most, n_steps = (2, 8) if report.quick else (8, 128)
+    most, n_steps = (1, 8) if report.quick else (8, 128)
     with ExitStack() as stack:
         runs = {}
-        for n in (1, most):
+        for n in sorted({1, most}):
             model = DistributedPPO(
                 "MlpPolicy", lambda _: DummyVecEnv([partial(Sleeper, 0.01)] * 2), n_collectors=n, n_steps=n_steps
             )
@@ -105,7 +105,7 @@ def distributed(report):
         report.target(f"{most} collectors / 1", ratio(rates[f"{most} collectors"], rates["1 collectors"]), 6)
 
     with DistributedPPO(
-        "MlpPolicy", lambda _: DummyVecEnv([Pixels] * 2), n_collectors=2, n_steps=n_steps, n_epochs=1
+        "MlpPolicy", lambda _: DummyVecEnv([Pixels] * 2), n_collectors=min(most, 2), n_steps=n_steps, n_epochs=1
     ) as model:
         sizes = []
         for _ in range(2 if report.quick else 60):

@@ -34,12 +34,13 @@ def _start_once(name, n_envs, idle_seconds):
     before = sum(sum(child.cpu_times()[:2]) for child in children)
     time.sleep(idle_seconds)
     idle = (sum(sum(child.cpu_times()[:2]) for child in children) - before) / idle_seconds * 100
-    print(json.dumps([seconds, _megabytes(children), idle]))
+    megabytes = _megabytes(children)
     venv.close()
+    return [seconds, megabytes, idle]
 
 
 def _in_a_new_process(*args):
-    code = f"from benchmarks.footprint import _start_once; _start_once(*{args!r})"
+    code = f"from benchmarks.footprint import _start_once; print(_start_once(*{args!r}))"
     return json.loads(
         subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True, timeout=300).stdout
     )
@@ -49,9 +50,8 @@ def startup(report):
     """A process for each of 16 CartPoles, from a fresh caller. Helper processes count too."""
     n_envs, rounds, idle_seconds = (2, 1, 0.1) if report.quick else (16, 3, 5)
     names = ("vecenv SubprocVecEnv", "SB3 SubprocVecEnv")
-    results = interleave(
-        {name: partial(_in_a_new_process, name, n_envs, idle_seconds) for name in names}, rounds, warm_up=False
-    )
+    start = _start_once if report.quick else _in_a_new_process
+    results = interleave({name: partial(start, name, n_envs, idle_seconds) for name in names}, rounds, warm_up=False)
     for column, (what, unit) in enumerate([("start-up", "s"), ("memory", "MB of PSS"), ("idle", "% of a core")]):
         values = {name: [row[column] for row in rows] for name, rows in results.items()}
         report.table(f"{n_envs} workers: {what}", unit, values)

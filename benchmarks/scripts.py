@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import importlib
-import json
 import time
 from contextlib import closing
 
@@ -76,11 +75,11 @@ SCRIPTS = {
 
 
 def run_alone(title, library, quick):
-    """Print the seconds of a first and a second learn(), and this process's peak memory in MB."""
+    """Return the seconds of a first and a second learn(), and this process's peak memory in MB."""
     import resource
 
     script = SCRIPTS[title].shortened() if quick else SCRIPTS[title]
     with closing(script.backend("vecenv auto" if library == "vecenv" else "SB3 DummyVecEnv")) as venv:
         model = script.model(library, venv)
         times = [script.seconds(model) for _ in range(2)]
-    print(json.dumps([*times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+    return [*times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]

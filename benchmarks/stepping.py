@@ -18,7 +18,7 @@ _EACH = "vecenv SubprocVecEnv, a process each"
 
 
 def _workloads(report, only):
-    for name, (factory, n_envs, task) in WORKLOADS.items():
+    for name, (factory, n_envs, task) in list(WORKLOADS.items())[: 2 if report.quick else None]:
         if not only or name in only:
             yield name, factory, 2 if report.quick else n_envs, task
 

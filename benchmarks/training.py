@@ -14,7 +14,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.contenders import make
-from benchmarks.scripts import SCRIPTS
+from benchmarks.scripts import SCRIPTS, run_alone
 from benchmarks.timing import interleave, ratio
 from vecenv.serialize import export_onnx, load_policy, save_stable_model
 
@@ -44,7 +44,9 @@ def training(report, only=()):
 
 
 def _in_a_new_process(title, library, quick):
-    code = f"from benchmarks.scripts import run_alone; run_alone({title!r}, {library!r}, {quick})"
+    if quick:
+        return run_alone(title, library, quick)
+    code = f"from benchmarks.scripts import run_alone; print(run_alone({title!r}, {library!r}, False))"
     output = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True, timeout=600).stdout
     return json.loads(output.splitlines()[-1])
 

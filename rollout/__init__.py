@@ -1,5 +1,7 @@
 """The algorithms, and collectors of experience: synchronous, asynchronous, and on a Ray cluster."""
 
+from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
+from vecenv._algorithms.on_policy import A2C, PPO, LeanOnPolicyMixin
 from vecenv.rollout._async_off_policy import AsyncOffPolicyMixin, AsyncSAC
 from vecenv.rollout._async_on_policy import AsyncOnPolicyMixin, AsyncPPO
 from vecenv.rollout._cluster.algorithms import (
@@ -12,8 +14,6 @@ from vecenv.rollout._cluster.collector import DistributedCollector
 from vecenv.rollout._collector import RolloutCollector
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._reports import PipelineMonitor, Summary
-from vecenv.rollout._training.off_policy import DDPG, DQN, SAC, TD3
-from vecenv.rollout._training.on_policy import A2C, PPO, LeanOnPolicyMixin
 
 __all__ = [
     "A2C",

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.noise import VectorizedActionNoise
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.off_policy import SAC
 from vecenv._batches import copy_of, put, take
 from vecenv._types import Observations, StepBatch
 from vecenv.rollout._arrivals import ArrivalsMixin, RawSteps, Transition, refuse_evaluation_on
 from vecenv.rollout._inference import noise_of
-from vecenv.rollout._training.off_policy import SAC
 from vecenv.wrappers._layer import check_first_ready, recv, send
 
 
@@ -42,7 +43,7 @@ class AsyncOffPolicyMixin(ArrivalsMixin):
             self._check_buffer()
             check_first_ready(self.env)
 
-    def learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def learn(self, total_timesteps: int, callback: MaybeCallback = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the stock algorithm does, and leave no step in flight."""
         self._check_buffer()
         refuse_evaluation_on(self.env, callback)

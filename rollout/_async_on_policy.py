@@ -1,19 +1,77 @@
 """On-policy algorithms that collect from whichever environments are ready."""
 
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.on_policy import PPO
+from vecenv._algorithms.rollout_loop import Step, collect
 from vecenv._batches import copy_of, put, stack, take
-from vecenv._types import StepBatch
+from vecenv._types import EnvIds, RecvReturn, StepBatch
 from vecenv.rollout._arrivals import refuse_evaluation_on
 from vecenv.rollout._inference import Inference
-from vecenv.rollout._slots import SlotsMixin, store
-from vecenv.rollout._training.on_policy import PPO
+from vecenv.rollout._slots import SlotsMixin, SlotSource, store
 from vecenv.wrappers._layer import check_first_ready, recv, send
+
+
+class _FirstReady(SlotSource):
+    """Each environment gets its next action as soon as it has answered, until it has filled its column."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._inference = Inference(self.model.policy, self.env)
+        self._inference.resample_noise()
+
+    def steps(self) -> Generator[Step, None, None]:
+        model, n_envs = self.model, self.env.num_envs
+        self.observations, self.starts = (
+            copy_of(vars(model)["_last_obs"]),
+            np.array(vars(model)["_last_episode_starts"]),
+        )
+        filled, idle, self._in_flight = np.zeros(n_envs, np.intp), np.arange(n_envs), 0
+        arrived: list[tuple[Any, ...]] = []
+        for number in range(1, self.n_steps + 1):
+            while len(arrived) < n_envs:
+                if len(idle):
+                    self._send(idle, filled[idle])
+                batch, step_rewards, step_dones, step_infos, ready = self._receive(1)
+                each = [take(batch, row) for row in range(len(ready))]
+                arrived += zip(filled[ready], ready, each, step_rewards, step_dones, step_infos)
+                filled[ready] += 1
+                idle = ready[filled[ready] < self.n_steps]
+            times, env_ids, observed, rewards, dones, infos = map(list, zip(*arrived[:n_envs]))
+            del arrived[:n_envs]
+            step = StepBatch(stack(observed), np.array(rewards), np.array(dones), infos)
+            yield from self.show((times, env_ids), np.array(env_ids), step)
+            if model.sde_sample_freq > 0 and number % model.sde_sample_freq == 0:
+                self._inference.resample_noise()
+
+    def stop(self) -> None:
+        if self._in_flight:
+            self._receive(self._in_flight)
+        super().stop()
+
+    def _send(self, env_ids: EnvIds, times: np.ndarray) -> None:
+        buffer, batch, slots = self.buffer, take(self.observations, env_ids), (times, env_ids)
+        decision = self._inference.act(batch, env_ids, self.starts[env_ids], deterministic=False)
+        send(self.env, decision.env_actions, env_ids)
+        self._in_flight += len(env_ids)
+        store(buffer.observations, slots, batch)
+        store(buffer.actions, slots, decision.actions)
+        buffer.values[slots], buffer.log_probs[slots] = decision.values, decision.log_probs
+        buffer.episode_starts[slots] = self.starts[env_ids]
+
+    def _receive(self, min_ready: int) -> RecvReturn:
+        result = observations, _, dones, _, env_ids = recv(self.env, min_ready, None)
+        self._in_flight -= len(env_ids)
+        put(self.observations, env_ids, observations)
+        self.starts[env_ids] = dones
+        return result
 
 
 class AsyncOnPolicyMixin(SlotsMixin):
@@ -31,7 +89,7 @@ class AsyncOnPolicyMixin(SlotsMixin):
             self._check_buffer()
             check_first_ready(self.env)
 
-    def learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def learn(self, total_timesteps: int, callback: MaybeCallback = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the stock algorithm does."""
         self._check_buffer()
         refuse_evaluation_on(self.env, callback)
@@ -45,49 +103,7 @@ class AsyncOnPolicyMixin(SlotsMixin):
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill `rollout_buffer`. Return False if a callback stopped training."""
-        n_envs, inference = env.num_envs, Inference(self.policy, env)
-        self.policy.set_training_mode(False)
-        rollout_buffer.reset()
-        inference.resample_noise()
-        callback.on_rollout_start()
-        observations, starts = copy_of(self._last_obs), np.array(self._last_episode_starts)
-
-        filled = np.zeros(n_envs, np.intp)
-        idle, in_flight, n_steps, going = np.arange(n_envs), 0, 0, True
-        arrived: list[tuple[Any, ...]] = []
-        while len(idle) or in_flight:
-            if len(idle):
-                batch, slots = take(observations, idle), (filled[idle], idle)
-                decision = inference.act(batch, idle, starts[idle], deterministic=False)
-                send(env, decision.env_actions, idle)
-                in_flight += len(idle)
-                store(rollout_buffer.observations, slots, batch)
-                store(rollout_buffer.actions, slots, decision.actions)
-                rollout_buffer.values[slots], rollout_buffer.log_probs[slots] = decision.values, decision.log_probs
-                rollout_buffer.episode_starts[slots] = starts[idle]
-            batch, step_rewards, step_dones, step_infos, ready = recv(env, 1, None)
-            in_flight -= len(ready)
-            put(observations, ready, batch)
-            starts[ready] = step_dones
-            each = [take(batch, row) for row in range(len(ready))]
-            arrived += zip(filled[ready], ready, each, step_rewards, step_dones, step_infos)
-            filled[ready] += 1
-            while going and len(arrived) >= n_envs:
-                times, env_ids, observed, rewards, dones, infos = map(list, zip(*arrived[:n_envs]))
-                del arrived[:n_envs]
-                step = StepBatch(stack(observed), np.array(rewards), np.array(dones), infos)
-                going = self._report_steps(callback, (times, env_ids), np.array(env_ids), step, n_steps)
-                n_steps += 1
-                if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                    inference.resample_noise()
-            idle = ready[(filled[ready] < n_rollout_steps) & going]
-
-        if going:
-            self._finish_rollout(callback, observations, starts)
-            callback.on_rollout_end()
-        else:
-            self._last_obs, self._last_episode_starts = observations, starts
-        return going
+        return collect(_FirstReady(self, env, callback, rollout_buffer, n_rollout_steps))
 
 
 class AsyncPPO(AsyncOnPolicyMixin, PPO):

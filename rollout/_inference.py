@@ -11,9 +11,10 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv.serialize._lean.actor_critic import LeanActorCritic
-from vecenv.serialize._lean.cache import LeanCache, maskable_policy_class
-from vecenv.serialize._lean.policy import env_actions
+from vecenv._lazy import maskable_policy_class
+from vecenv._policies.actor_critic import LeanActorCritic
+from vecenv._policies.gate import Gate
+from vecenv._policies.policy import env_actions
 
 
 class Decision(NamedTuple):
@@ -50,7 +51,7 @@ class Inference:
             raise TypeError(f"policy must be an SB3 model or policy, or a function of observations, not {policy!r}.")
         self.policy = policy
         self.network: Any = policy.policy if isinstance(policy, BaseAlgorithm) else policy
-        self._venv, self._lean = venv, LeanCache()
+        self._venv, self._gate = venv, Gate()
         self._actor_critic = hasattr(self.network, "predict_values")
         #: What holds the weights, also inside a `NormalizePolicy`.
         self.module = self.network
@@ -92,7 +93,7 @@ class Inference:
             else:
                 # DQN's own `predict` would explore for the whole batch at once. The collector does that for each row.
                 actor = self.network if hasattr(self.policy, "exploration_schedule") else self.policy
-                predict = self._lean.predictor(actor.predict, deterministic)
+                predict = self._gate.predictor(actor.predict, deterministic)
                 actions, state = predict(observations, state, starts, deterministic, **kwargs)
                 decision = Decision(actions, actions)
         if state:
@@ -105,7 +106,7 @@ class Inference:
     def _forward(
         self, observations: Any, state: Any, starts: np.ndarray, deterministic: bool, kwargs: Any
     ) -> tuple[Decision, Any]:
-        network, lean = self.network, self._lean.get(self.network)
+        network, lean = self.network, self._gate.lean(self.network)
         if network.training:
             network.set_training_mode(False)
         device = torch.device("cpu") if lean else network.device
@@ -116,6 +117,7 @@ class Inference:
             if isinstance(lean, LeanActorCritic):
                 chosen, scores = lean.decide(inputs, deterministic, kwargs.get("action_masks"))
                 outputs = [chosen.reshape(-1, *network.action_space.shape), *scores()]
+                lean.publish()
             elif state:
                 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 

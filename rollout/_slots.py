@@ -1,21 +1,24 @@
 """What the on-policy algorithms share that fill their rollout buffer in no fixed order."""
 
-from typing import Any
+from collections.abc import Generator, Sequence
 
 import numpy as np
 import torch
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
+from torch import Tensor
 
-from vecenv._batches import by_key, map_arrays, stack
+from vecenv._algorithms.rollout_loop import Step, StepSource
+from vecenv._batches import by_key, map_arrays, stack, take
+from vecenv._policies.networks import TensorObs
+from vecenv._policies.policy import env_actions
 from vecenv._types import EnvIds, Observations, StepBatch
-from vecenv.serialize._lean.policy import env_actions
 from vecenv.wrappers._transforms.stack import space_parts
 
+_Index = int | slice | Sequence[int] | np.ndarray
 #: Places in the buffer: their steps, and their columns.
-Slots = tuple[Any, Any]
+Slots = tuple[_Index, _Index]
 
 
 def store(target: Observations, slots: Slots, values: Observations) -> None:
@@ -24,7 +27,7 @@ def store(target: Observations, slots: Slots, values: Observations) -> None:
 
 
 class SlotsMixin(OnPolicyAlgorithm):
-    """Tells callbacks of steps that lie anywhere in the buffer, with the `locals` of SB3's own loop."""
+    """An algorithm that collects from a `SlotSource`."""
 
     _lockstep = False  # so `resumable_learn` cannot repeat its episodes
 
@@ -32,53 +35,45 @@ class SlotsMixin(OnPolicyAlgorithm):
         if type(buffer := self.rollout_buffer) not in (RolloutBuffer, DictRolloutBuffer):
             raise TypeError(f"{type(self).__name__} cannot fill a {type(buffer).__name__}. Use the stock algorithm.")
 
-    def _report_steps(
-        self, callback: BaseCallback, slots: Slots, env_ids: EnvIds, step: StepBatch, number: int
-    ) -> bool:
-        """Show `n_envs` steps to the callbacks, and store the rewards as they leave them. False stops training."""
-        buffer, (new_obs, rewards, dones, infos) = self.rollout_buffer, step
-        spaces = space_parts(self.observation_space)
-        parts = {
-            key: array[slots].reshape(-1, *spaces[key].shape) for key, array in by_key(buffer.observations).items()
-        }
-        self._last_obs, self._last_episode_starts = parts.get(None, parts), buffer.episode_starts[slots] > 0
-        actions = buffer.actions[slots].reshape(-1, *(self.action_space.shape or ()))
-        self.num_timesteps += len(env_ids)
-        callback.update_locals(
-            {
-                "env": self.env,
-                "rollout_buffer": buffer,
-                "n_rollout_steps": buffer.buffer_size,
-                "n_steps": number,
-                "env_ids": env_ids,
-                "obs_tensor": obs_as_tensor(self._last_obs, self.device),
-                "actions": actions,
-                "clipped_actions": env_actions(self.policy, actions),
-                "values": torch.as_tensor(buffer.values[slots][:, None], device=self.device),
-                "log_probs": torch.as_tensor(buffer.log_probs[slots], device=self.device),
-                "new_obs": new_obs,
-                "rewards": rewards,
-                "dones": dones,
-                "infos": infos,
-            }
-        )
-        if not callback.on_step():
-            return False
-        self._update_info_buffer(infos, dones)
-        # An episode that was only cut off is worth what its last state is.
-        if cut := [row for row in dones.nonzero()[0] if infos[row].get("TimeLimit.truncated")]:
-            values = self._values_of(stack([infos[row]["terminal_observation"] for row in cut]))
-            rewards[cut] += self.gamma * values.cpu().numpy().reshape(-1)
-        buffer.rewards[slots] = rewards
-        return True
 
-    def _finish_rollout(self, callback: BaseCallback, observations: Observations, starts: np.ndarray) -> None:
-        buffer, last_values = self.rollout_buffer, self._values_of(observations)
-        self._last_obs, self._last_episode_starts = observations, starts
-        buffer.pos, buffer.full = buffer.buffer_size, True
-        buffer.compute_returns_and_advantage(last_values, starts)
-        callback.update_locals({"values": last_values})
+class SlotSource(StepSource):
+    """Its steps lie anywhere in the buffer, where all but their rewards is stored before callbacks see them."""
 
-    def _values_of(self, observations: Observations) -> torch.Tensor:
+    #: What each environment returned last, and whether that begins an episode.
+    observations: Observations
+    starts: np.ndarray
+
+    def show(self, slots: Slots, env_ids: EnvIds, step: StepBatch) -> Generator[Step, None, None]:
+        """Yield the steps in `slots`, and then store their rewards."""
+        model, buffer, spaces = self.model, self.buffer, space_parts(self.model.observation_space)
+        parts = {key: part[slots].reshape(-1, *spaces[key].shape) for key, part in by_key(buffer.observations).items()}
+        before = parts.get(None, parts)
+        vars(model).update(_last_obs=before, _last_episode_starts=buffer.episode_starts[slots] > 0)
+        actions = buffer.actions[slots].reshape(-1, *(model.action_space.shape or ()))
+        values = torch.as_tensor(buffer.values[slots][:, None], device=model.device)
+        log_probs = torch.as_tensor(buffer.log_probs[slots], device=model.device)
+        self.callback.update_locals({"env_ids": env_ids})
+        yield obs_as_tensor(before, model.device), actions, env_actions(model.policy, actions), values, log_probs, *step
+        buffer.rewards[slots] = step.rewards
+
+    def terminal_values(self, observations: list[Observations]) -> list[tuple[TensorObs, Tensor]]:
+        inputs, values = self._valued(stack(observations))
+        return [(take(inputs, slice(row, row + 1)), value) for row, value in enumerate(values.cpu())]
+
+    def finish(self) -> Tensor:
+        self._keep_place()
+        values = self._valued(self.observations)[1]
+        self.buffer.pos, self.buffer.full = self.buffer.buffer_size, True
+        self.buffer.compute_returns_and_advantage(values, self.starts)
+        return values
+
+    def stop(self) -> None:
+        self._keep_place()
+
+    def _keep_place(self) -> None:
+        vars(self.model).update(_last_obs=self.observations, _last_episode_starts=self.starts)
+
+    def _valued(self, observations: Observations) -> tuple[TensorObs, Tensor]:
+        inputs = self.model.policy.obs_to_tensor(observations)[0]
         with torch.no_grad():
-            return self.policy.predict_values(self.policy.obs_to_tensor(observations)[0])
+            return inputs, self.model.policy.predict_values(inputs)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import vecenv
-from vecenv._auto import auto_backend
+from tests.vecenv.engine.fake_transport import fake_backend
+from vecenv._backends.auto import auto_backend
 from vecenv._engine.ray.session import RaySession
 from vecenv._platform import LINUX
 
@@ -44,6 +45,13 @@ def on(*names):
     return pytest.mark.parametrize("backend", names, indirect=True)
 
 
+def each_on(argument, values, *names, **chosen):
+    """Run a test for all `values` on the backends `names`, and for the `chosen` ones on backends that start slowly."""
+    rows = [(name, value) for name in names for value in values]
+    rows += [(name, value) for name, some in chosen.items() for value in some]
+    return pytest.mark.parametrize(("backend", argument), rows, indirect=["backend"])
+
+
 @pytest.fixture(scope="session")
 def local_ray():
     """Keeps one private Ray running between tests."""
@@ -54,30 +62,20 @@ def local_ray():
 
 
 @pytest.fixture(params=["dummy", "subproc", "packed", "caller", "ray"])
-def backend(request):
+def backend(request, monkeypatch):
     """Builds vector environments, and closes them after the test."""
     if request.param == "fork" and WINDOWS:
         pytest.skip("Windows has no fork")
     if request.param == "ray":
         request.getfixturevalue("local_ray")
+    kind = fake_backend(monkeypatch) if request.param == "fake" else BACKENDS[request.param]
     with ExitStack() as stack:
-        yield lambda env_fns, **options: stack.enter_context(BACKENDS[request.param](env_fns, **options))
+        yield lambda env_fns, **options: stack.enter_context(kind(env_fns, **options))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Thin out the tests that run on several backends.
-
-    Only two backends take part in the quick subset. Actors and spawned workers take seconds to start, so on those a
-    test runs once, or once for each kind of fault, and its other rows are slow tests.
-    """
-    seen = set()
+    """Only the two backends that need no extra, and start at once everywhere, take part in the quick subset."""
     for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        name = params.get("backend")
-        if name not in (None, "dummy", "subproc"):
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") not in (None, "dummy", "subproc"):
             item.own_markers = [mark for mark in item.own_markers if mark.name != "quick"]
-        if name in ("ray", "spawn"):
-            if (key := (item.function, name, params.get("fault"))) in seen:
-                item.add_marker(pytest.mark.slow)
-            seen.add(key)

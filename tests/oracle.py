@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.script_server import run_forked
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -55,18 +57,19 @@ def weights_of(model):
     return {name: tensor.numpy().copy() for name, tensor in model.policy.state_dict().items()}
 
 
-def run_script(folder, code, *args, timeout=120, check=True, threads=1):
-    """Run `code` as a user's script in `folder`, where it can import `tests.envs`."""
+def run_script(folder, code, *args, timeout=120, check=True, threads=1, fresh=False):
+    """Run `code` as a user's script in `folder`, where it can import `tests.envs`.
+
+    :param fresh: use a new interpreter, for a test of what is imported or of how a process starts.
+    """
     script = Path(folder, "script.py")
     script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{textwrap.dedent(code)}")
-    result = subprocess.run(
-        [sys.executable, script, *map(str, args)],
-        cwd=folder,
-        env={**os.environ, "OMP_NUM_THREADS": str(threads)},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    command, environment = [*map(str, (script, *args))], {**os.environ, "OMP_NUM_THREADS": str(threads)}
+    if fresh or threads > 1 or sys.platform != "linux":
+        options = {"env": environment, "capture_output": True, "text": True, "timeout": timeout}
+        result = subprocess.run([sys.executable, *command], cwd=folder, **options)
+    else:
+        result = run_forked(command, folder, environment, timeout)
     assert result.returncode == 0 or not check, result.stderr
     return result
 

@@ -52,29 +52,30 @@ def test_an_example_runs(name, arguments, printed, written, tmp_path):
     assert list((tmp_path / "runs").glob(written))
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(520)
 def test_the_benchmarks_run_in_quick_mode(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "--quick", "--out", tmp_path]
-    subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=500)
+    run_script(
+        tmp_path,
+        f"import os, runpy; os.chdir({str(ROOT)!r}); runpy.run_module('benchmarks', None, '__main__', True)",
+        "--quick",
+        "--out",
+        tmp_path,
+        timeout=500,
+    )
     assert len(json.loads((tmp_path / "results.json").read_text("utf-8"))["targets"]) > 30
     assert (tmp_path / "throughput.png").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
     installed_copy(tmp_path / "site")
     for page in PAGES:
         (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(_blocks(page, "python")))
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--ignore-missing-imports",
-        *tmp_path.glob("*.py"),
-        *ROOT.glob("examples/*.py"),
-    ]
+    # The pages use none of these directly, and they are most of what mypy would read.
+    unread = "torch.*,ray.*,pandas.*,matplotlib.*,onnx.*,numba.*,scipy.*,rich.*,sqlalchemy.*,IPython.*"
+    settings = f"[mypy]\nignore_missing_imports = True\n[mypy-{unread}]\nfollow_imports = skip\n"
+    (tmp_path / "mypy.ini").write_text(settings + "follow_imports_for_stubs = True\n")
+    command = [sys.executable, "-m", "mypy", *tmp_path.glob("*.py"), *ROOT.glob("examples/*.py")]
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=290)
     assert result.returncode == 0, result.stdout
@@ -102,19 +103,16 @@ with vecenv.make_vec_env("CartPole-v1", 2 * usable_cores(), vec_env_cls=vecenv.S
     assert run_script(tmp_path, code).stdout == "2.0\n"
 
 
-@pytest.mark.slow
 @needs_zoo
 def test_the_zoo_recipe(tmp_path):
     page = ROOT / "docs/recipes.md"
     [launcher], [commands] = _blocks(page, "py"), _blocks(page, "bash")
     assert (ROOT / "examples/zoo.py").read_text().endswith(launcher)
     (tmp_path / "zoo.py").write_text(launcher)
-    printed = [
-        subprocess.run(
-            [sys.executable, *line.split()[1:]], cwd=tmp_path, capture_output=True, text=True, timeout=100, check=True
-        ).stdout
-        for line in commands.splitlines()
-    ]
+    printed = []
+    for script, *arguments in (line.split()[1:] for line in commands.splitlines()):
+        target = f"run_module({arguments.pop(0)!r}" if script == "-m" else f"run_path({script!r}"
+        printed.append(run_script(tmp_path, f"import runpy; runpy.{target}, run_name='__main__')", *arguments).stdout)
     assert all(
         text in output for text, output in zip(["Saving to", "Episode Reward", "Mean return"], printed, strict=True)
     )

@@ -39,7 +39,7 @@ def source(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git, with no compiler", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["wheel", "git, with no compiler"])
 def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
     pip, site, project = (sys.executable, "-m", "pip", "--quiet"), tmp_path / "site", tmp_path / "project"
     if way == "wheel":

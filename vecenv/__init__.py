@@ -1,15 +1,18 @@
 """Fast, dependable vector environments for Stable-Baselines3: a drop-in for its `common.vec_env`."""
 
 import os as _os
+import sys as _sys
 from typing import TYPE_CHECKING
 
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
 from vecenv._lazy import lazy_exports as _lazy_exports
+from vecenv._moved import MovedModules as _MovedModules
 from vecenv._version import __version__ as __version__
 
 # In a checkout, wrappers/, serialize/ and rollout/ lie beside this folder. Installing moves them into it.
 if not _os.path.isdir(_os.path.join(__path__[0], "wrappers")):
     __path__.append(_os.path.dirname(__path__[0]))
+_sys.meta_path.append(_MovedModules())
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import (
@@ -28,13 +31,14 @@ if TYPE_CHECKING:
         unwrap_vec_wrapper,
     )
 
-    from vecenv._dummy_vec_env import DummyVecEnv
-    from vecenv._gymnasium_vector_env import GymnasiumVectorEnv
-    from vecenv._make_vec_env import make_atari_env, make_vec_env
-    from vecenv._native.vec_env import NativeVecEnv
-    from vecenv._ray_vec_env import RayVecEnv
-    from vecenv._subproc_vec_env import SubprocVecEnv
-    from vecenv.rollout import A2C, DDPG, DQN, PPO, SAC, TD3
+    from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
+    from vecenv._algorithms.on_policy import A2C, PPO
+    from vecenv._backends.dummy_vec_env import DummyVecEnv
+    from vecenv._backends.gymnasium_vector_env import GymnasiumVectorEnv
+    from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
+    from vecenv._backends.native.vec_env import NativeVecEnv
+    from vecenv._backends.ray_vec_env import RayVecEnv
+    from vecenv._backends.subproc_vec_env import SubprocVecEnv
     from vecenv.wrappers import VecFrameStack, VecNormalize, normalize_reward_fn
 
 __all__ = [
@@ -77,14 +81,15 @@ if not TYPE_CHECKING:
         {
             **dict.fromkeys(__all__, "stable_baselines3.common.vec_env"),
             **dict.fromkeys(["VecFrameStack", "VecNormalize", "normalize_reward_fn"], ".wrappers"),
-            **dict.fromkeys(["A2C", "DDPG", "DQN", "PPO", "SAC", "TD3"], ".rollout"),
-            "DummyVecEnv": "._dummy_vec_env",
-            "GymnasiumVectorEnv": "._gymnasium_vector_env",
-            "RayVecEnv": "._ray_vec_env",
-            "SubprocVecEnv": "._subproc_vec_env",
-            "NativeVecEnv": "._native.vec_env",
-            "make_atari_env": "._make_vec_env",
-            "make_vec_env": "._make_vec_env",
+            **dict.fromkeys(["A2C", "PPO"], "._algorithms.on_policy"),
+            **dict.fromkeys(["DDPG", "DQN", "SAC", "TD3"], "._algorithms.off_policy"),
+            "DummyVecEnv": "._backends.dummy_vec_env",
+            "GymnasiumVectorEnv": "._backends.gymnasium_vector_env",
+            "RayVecEnv": "._backends.ray_vec_env",
+            "SubprocVecEnv": "._backends.subproc_vec_env",
+            "NativeVecEnv": "._backends.native.vec_env",
+            "make_atari_env": "._backends.make_vec_env",
+            "make_vec_env": "._backends.make_vec_env",
         },
     )
 

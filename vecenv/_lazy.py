@@ -31,3 +31,16 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         raise ModuleNotFoundError(
             f'{purpose} needs {module}, which is not installed. Run: pip install "vecenv[{extra}]"', name=module
         ) from error
+
+
+class _Absent:
+    """Has no instances."""
+
+
+def contrib_class(module: str, name: str) -> Any:
+    """Return a class of sb3-contrib without importing that. Until it is imported, nothing is an instance."""
+    return getattr(sys.modules.get(f"sb3_contrib.{module}"), name, _Absent)
+
+
+def maskable_policy_class() -> Any:
+    return contrib_class("common.maskable.policies", "MaskableActorCriticPolicy")

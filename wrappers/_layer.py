@@ -11,16 +11,15 @@ from gymnasium import Space
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from vecenv._backend import Backend
+from vecenv._backends.backend import Backend
+from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import stack, take
-from vecenv._native.vec_env import as_vec_env
 from vecenv._types import Actions, EnvIds, Info, Observations, RecvReturn, StepBatch
+from vecenv.wrappers._kinds import KINDS, Kind, is_passable
 from vecenv.wrappers._transforms.base import Terminals
 from vecenv.wrappers._transforms.rearrange import ExtractKey, TransposeImage
 
 _Self = TypeVar("_Self", bound="Layer")
-# SB3's own layers that `send` and `recv` can pass through.
-_PASSABLE = (sb3.VecTransposeImage, sb3.VecExtractDictObs, sb3.VecMonitor, sb3.VecCheckNan)
 
 
 def chain(venv: VecEnv | None) -> list[Any]:
@@ -134,6 +133,9 @@ class Layer(VecEnvWrapper):
         self.close()
 
 
+KINDS[Layer] = Kind()
+
+
 def overrides(layer: VecEnv, base: type, *names: str) -> bool:
     """Whether `layer` has, under any of `names`, something other than `base` has."""
     return any(
@@ -143,7 +145,7 @@ def overrides(layer: VecEnv, base: type, *names: str) -> bool:
 
 def send(venv: Any, actions: Actions, env_ids: EnvIds) -> None:
     """`venv.send`, for any chain that `recv` can pass through."""
-    while type(venv) in _PASSABLE:
+    while is_passable(venv):
         if isinstance(venv, sb3.VecCheckNan):
             _check_nan(venv, "step_async", actions=actions)
         venv = venv.venv
@@ -152,7 +154,7 @@ def send(venv: Any, actions: Actions, env_ids: EnvIds) -> None:
 
 def recv(venv: Any, min_ready: int, timeout: float | None) -> RecvReturn:
     """`venv.recv`, also for the layers that SB3 and its users add unasked."""
-    if type(venv) not in _PASSABLE:
+    if not is_passable(venv):
         return _first_ready(venv).recv(min_ready, timeout=timeout)
     *results, env_ids = recv(venv.venv, min_ready, timeout)
     step = StepBatch._make(results)
@@ -176,7 +178,7 @@ def check_first_ready(venv: VecEnv) -> None:
     for member in chain(venv):
         if isinstance(member, Layer):
             _check_overrides(member)
-        elif type(member) not in _PASSABLE:
+        elif not is_passable(member):
             _first_ready(member)
 
 

@@ -7,9 +7,10 @@ from typing import cast
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
 
+from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._errors import warn
-from vecenv._native.vec_env import as_vec_env
 from vecenv._types import EnvIds, Observations, StepBatch
+from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, terminals_of
 from vecenv.wrappers._transforms.stack import FrameStack, sb3_parts
 
@@ -76,3 +77,8 @@ def expose_stacks(layer: VecFrameStack) -> None:
     """Show the current stacks where scripts look for them in SB3's layer."""
     for part, ring in zip(sb3_parts(layer).values(), vars(layer)["_history"] if layer.n_offset == 1 else ()):
         part.stacked_obs = ring[0]
+
+
+KINDS[VecFrameStack] = Kind(
+    FrameStack, lambda venv, t: VecFrameStack(venv, t.n_stack, t.channels_order, n_offset=t.n_offset)
+)

@@ -12,17 +12,19 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
 from vecenv._errors import warn
 from vecenv._files import as_path
-from vecenv._native.vec_env import as_vec_env
 from vecenv._types import Actions, EnvIds, EnvSelection, Key, Observations, PathLike, StepBatch
+from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, chain
 from vecenv.wrappers._nonfinite import replace_nonfinite
 from vecenv.wrappers._replay_view import ReplayView, view_from
 from vecenv.wrappers._statistics import files
 from vecenv.wrappers._transforms import moments
+from vecenv.wrappers._transforms.normalize import Normalize
 
 RewardFn = Callable[[Observations, Actions, Observations, np.ndarray], np.ndarray]
 
@@ -313,3 +315,6 @@ def normalize_reward_fn(reward_fn: RewardFn, vec_normalize: sb3.VecNormalize, no
         return vec_normalize.normalize_reward(np.asarray(rewards)) if norm_reward else rewards
 
     return on_raw_observations
+
+
+KINDS[VecNormalize] = Kind(Normalize, lambda venv, t: attach(copy.deepcopy(t.state), venv, t.source))

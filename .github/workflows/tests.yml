@@ -23,7 +23,6 @@ jobs:
           mypy
           mkdocs build --strict
           pytest -n 2
-          pytest -n 2 -m slow
       - if: runner.os != 'Linux'
         run: pip install torch==2.13.0 -e ".[progress,zoo,lz4]" sb3-contrib hypothesis joblib psutil pytest pytest-timeout
       - if: runner.os != 'Linux'

@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
+from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import stack, take
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.description import Description
@@ -17,15 +18,14 @@ from vecenv._engine.failures import Failure
 from vecenv._engine.pickling import dump_reply
 from vecenv._engine.restarts import seed_for_life
 from vecenv._engine.shard import REBUILDING, seed_global_generators
-from vecenv._native.vec_env import as_vec_env
 from vecenv._types import Info, StepBatch
 from vecenv.rollout._arrivals import RawSteps
 from vecenv.rollout._collector import RolloutCollector
 from vecenv.rollout._exploration import Exploration
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._reports import Summary
-from vecenv.serialize._environments import description_of
-from vecenv.serialize._pipeline import Pipeline
+from vecenv.serialize._checkpoint.environments import description_of
+from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.wrappers._layer import chain, check_first_ready
 from vecenv.wrappers._statistics.files import observation_statistics
 
@@ -153,8 +153,9 @@ class CollectorActor:
         self._venv: VecEnv | None = None
         self._collector: _Gatherer | None = None
 
-    def ping(self) -> None:
+    def ping(self) -> bool:
         """Returns once the actor has been placed."""
+        return True
 
     def layout(self) -> bytes | Failure:
         """Build the environments, and describe them with the layers that SB3 would add."""

@@ -1,6 +1,6 @@
 """SB3's algorithms, fed by collectors on a Ray cluster. Their updates stay SB3's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -10,8 +10,13 @@ from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
+from vecenv._algorithms.off_policy import SAC
+from vecenv._algorithms.on_policy import PPO
+from vecenv._algorithms.rollout_loop import Step, collect
 from vecenv._batches import concatenate, map_arrays, stack, take
 from vecenv._engine.restarts import seed_for_life
 from vecenv._types import Observations, StepBatch
@@ -19,11 +24,9 @@ from vecenv.rollout._arrivals import ArrivalsMixin, Transition, refuse_evaluatio
 from vecenv.rollout._cluster.actor import Layout, Plan
 from vecenv.rollout._cluster.collector import LearnersCollectors
 from vecenv.rollout._fragment import Fragment
-from vecenv.rollout._slots import SlotsMixin, store
-from vecenv.rollout._training.off_policy import SAC
-from vecenv.rollout._training.on_policy import PPO
-from vecenv.serialize._layer_kinds import Custom, Passive, StandIn, wrap
-from vecenv.serialize._spaces import SpacesOnly
+from vecenv.rollout._slots import SlotsMixin, SlotSource, store
+from vecenv.serialize._checkpoint.layers import Named, StandIn, wrap
+from vecenv.serialize._checkpoint.spaces import SpacesOnly
 
 _Self = TypeVar("_Self", bound="_Distributed")
 
@@ -65,7 +68,7 @@ def _mirror(collectors: LearnersCollectors) -> VecEnv:
         raise ValueError("The statistics of only one VecNormalize can be merged, and venv_fn has several. Use one.")
     venv: VecEnv = _RemoteEnvs(first, collectors)
     for transform in pipeline.transforms:
-        own = isinstance(transform, Custom | Passive) and str(transform) != "VecTransposeImage"
+        own = isinstance(transform, Named) and transform.name != VecTransposeImage.__name__
         venv = StandIn(venv, transform) if own else wrap(venv, [transform])
     return venv
 
@@ -75,7 +78,7 @@ class _Distributed(BaseAlgorithm):
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         venv_fn: Callable[[int], VecEnv],
         *,
         n_collectors: int,
@@ -110,7 +113,7 @@ class _Distributed(BaseAlgorithm):
             "cluster, use resumable_learn, or build the model again and call set_parameters()."
         )
 
-    def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _setup_learn(self, total_timesteps: int, callback: MaybeCallback = None, *args: Any, **kwargs: Any) -> Any:
         refuse_evaluation_on(self.env, callback)
         normalizer = self._vec_normalize_env
         if not (normalizer and normalizer.training):
@@ -139,6 +142,39 @@ def _following(fragment: Fragment) -> Observations:
     return concatenate([take(fragment.observations, slice(1, None)), stack([fragment.next_observation])])
 
 
+class _FromFragments(SlotSource):
+    """Each column of the buffer is one fragment."""
+
+    model: "DistributedOnPolicyMixin"
+
+    def steps(self) -> Generator[Step, None, None]:
+        fragments = self.model._fragments(self.n_steps, self.n_steps * self.env.num_envs, with_raw=False)  # noqa: SLF001
+        for column, fragment in enumerate(fragments):
+            self._store(column, fragment)
+        following = map_arrays(lambda *parts: np.stack(parts, 1), *map(_following, fragments))
+        rewards, dones = (np.stack([getattr(each, name) for each in fragments], 1) for name in ("rewards", "dones"))
+        self.observations, self.starts = take(following, -1), dones[-1]
+        env_ids, columns = np.array([fragment.env_id for fragment in fragments]), np.arange(self.env.num_envs)
+        for number, infos in enumerate(zip(*(fragment.metadata["infos"] for fragment in fragments))):
+            step = StepBatch(take(following, number), rewards[number], dones[number], list(infos))
+            yield from self.show((number, columns), env_ids, step)
+
+    def _store(self, column: int, fragment: Fragment) -> None:
+        """Values and log-probabilities are the latest policy's, so that PPO clips around that one.
+
+        Weighting the advantages by the ratio of the two policies, as theory suggests, measured worse on CartPole.
+        """
+        model, buffer, slots = self.model, self.buffer, (slice(None), column)
+        store(buffer.observations, slots, fragment.observations)
+        store(buffer.actions, slots, fragment.actions)
+        buffer.episode_starts[slots] = fragment.episode_starts
+        actions = torch.as_tensor(buffer.actions[slots], device=model.device)
+        actions = actions.long().flatten() if isinstance(model.action_space, spaces.Discrete) else actions.float()
+        with torch.no_grad():
+            scores = model.policy.evaluate_actions(model.policy.obs_to_tensor(fragment.observations)[0], actions)
+        buffer.values[slots], buffer.log_probs[slots] = (score.cpu().numpy().reshape(-1) for score in scores[:2])
+
+
 class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
     """Put it first: `class DistributedA2C(DistributedOnPolicyMixin, A2C)`. Needs the extra `ray`.
 
@@ -154,7 +190,7 @@ class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         venv_fn: Callable[[int], VecEnv],
         *,
         n_collectors: int,
@@ -175,37 +211,7 @@ class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill `rollout_buffer` with fragments, one in each column. Return False if a callback stopped training."""
-        self.policy.set_training_mode(False)
-        rollout_buffer.reset()
-        callback.on_rollout_start()
-        fragments = self._fragments(n_rollout_steps, n_rollout_steps * env.num_envs, with_raw=False)
-        for column, fragment in enumerate(fragments):
-            self._store(rollout_buffer, column, fragment)
-        following = map_arrays(lambda *parts: np.stack(parts, 1), *map(_following, fragments))
-        rewards, dones = (np.stack([getattr(each, name) for each in fragments], 1) for name in ("rewards", "dones"))
-        env_ids, columns = np.array([fragment.env_id for fragment in fragments]), np.arange(env.num_envs)
-        for number, infos in enumerate(zip(*(fragment.metadata["infos"] for fragment in fragments))):
-            step = StepBatch(take(following, number), rewards[number], dones[number], list(infos))
-            if not self._report_steps(callback, (number, columns), env_ids, step, number):
-                return False
-        self._finish_rollout(callback, take(following, -1), dones[-1])
-        callback.on_rollout_end()
-        return True
-
-    def _store(self, buffer: RolloutBuffer, column: int, fragment: Fragment) -> None:
-        """Values and log-probabilities are the latest policy's, so that PPO clips around that one.
-
-        Weighting the advantages by the ratio of the two policies, as theory suggests, measured worse on CartPole.
-        """
-        slots = slice(None), column
-        store(buffer.observations, slots, fragment.observations)
-        store(buffer.actions, slots, fragment.actions)
-        buffer.episode_starts[slots] = fragment.episode_starts
-        actions = torch.as_tensor(buffer.actions[slots], device=self.device)
-        actions = actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else actions.float()
-        with torch.no_grad():
-            scores = self.policy.evaluate_actions(self.policy.obs_to_tensor(fragment.observations)[0], actions)
-        buffer.values[slots], buffer.log_probs[slots] = (score.cpu().numpy().reshape(-1) for score in scores[:2])
+        return collect(_FromFragments(self, env, callback, rollout_buffer, n_rollout_steps))
 
 
 class DistributedOffPolicyMixin(_Distributed, ArrivalsMixin):
@@ -222,7 +228,7 @@ class DistributedOffPolicyMixin(_Distributed, ArrivalsMixin):
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         venv_fn: Callable[[int], VecEnv],
         *,
         n_collectors: int,

@@ -16,6 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.failures import Failure
 from vecenv._engine.ray.session import RaySession
+from vecenv._engine.ray.supervisor import SupervisedActor
+from vecenv._engine.worker import WorkerLost
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
 from vecenv.rollout._cluster.actor import Answer, CollectorActor, Layout, Plan, all_statistics, pack
 from vecenv.rollout._exploration import Exploration
@@ -28,6 +30,17 @@ _log = logging.getLogger("vecenv")
 _EPISODES_PER_LIFE = 2**40
 # What building the environments may add to the first answer's `timeout`.
 _STARTUP_SECONDS = 60.0
+
+
+class _Collector(SupervisedActor):
+    """One collector's actor, and its record."""
+
+    def __init__(self, session: RaySession, index: int) -> None:
+        self.session, self.index = session, index
+        #: How often it was lost since its last answer, and which block of episode ids it uses.
+        self.streak = self.block = 0
+        #: What its current request may take besides `timeout`.
+        self.extra_seconds = _STARTUP_SECONDS
 
 
 class Collectors(FragmentSource):
@@ -57,46 +70,44 @@ class Collectors(FragmentSource):
         self.restart_counts = [0] * n_collectors
         self._timeout, self._max_restarts, self._has_gpu = timeout or math.inf, max_restarts, num_gpus > 0
         self._state, self._venv_fn = CallerState([]), cloudpickle.dumps(venv_fn)
-        self._streaks = [0] * n_collectors
-        self._blocks, self._next_block = [0] * n_collectors, itertools.count()
-        self._pending: dict[Any, tuple[int, float]] = {}  # each request's collector, and its deadline
-        self._unplaced: set[int] = set()  # the collectors whose request is only a ping
+        self._next_block = itertools.count()
         self._session = session = RaySession(address, num_cpus, num_gpus, resources, placement_timeout)
         self._finalizer = weakref.finalize(self, session.close)
         try:
             session.check_room(n_collectors)
-            self._actors = [self._launch(index) for index in range(n_collectors)]
-            pings = [actor.ping.remote() for actor in self._actors]
-            if late := session.ray.wait(pings, num_returns=n_collectors, timeout=session.placement_seconds)[1]:
-                raise WorkerDiedError(f"Collector {pings.index(late[0])} {''.join(session.describe_unplaced())}.")
+            self._actors = [_Collector(session, index) for index in range(n_collectors)]
+            for each in self._actors:
+                self._launch(each)
+            for each in self._actors:
+                self._await(each, math.inf)
         except BaseException:
             self._finalizer()
             raise
 
     def _layouts(self) -> list[Layout]:
         """Have each collector build its environments, and describe them."""
-        ray, layouts = self._session.ray, []
-        for index, request in enumerate([actor.layout.remote() for actor in self._actors]):
-            try:
-                answer = ray.get(
-                    request, timeout=None if self._timeout == math.inf else self._timeout + _STARTUP_SECONDS
-                )
-            except ray.exceptions.GetTimeoutError:
-                raise WorkerTimeoutError(f"Collector {index} did not finish venv_fn in time. Raise timeout.") from None
-            except ray.exceptions.RayError as error:
-                raise WorkerDiedError(f"Collector {index} was lost during venv_fn: {str(error).strip()}") from None
-            if isinstance(answer, Failure):
-                raise answer.error
-            layouts.append(pickle.loads(answer))
-        return layouts
+        for each in self._actors:
+            each.ask("layout")
+        return [pickle.loads(self._await(each, self._timeout + _STARTUP_SECONDS)) for each in self._actors]
+
+    def _await(self, collector: _Collector, seconds: float) -> bytes:
+        """Return the answer to one of the requests that come before collecting."""
+        while not collector.poll(0.1):
+            if time.monotonic() - collector.since > seconds:
+                raise WorkerTimeoutError(f"Collector {collector.index} did not finish venv_fn in time. Raise timeout.")
+        if isinstance(answer := collector.outcome, WorkerLost):
+            raise WorkerDiedError(f"Collector {collector.index} {answer.how}{answer.hint}.")
+        if isinstance(answer, Failure):
+            raise answer.error
+        return answer
 
     def _begin(self, plan: Plan, model: Any, normalizer: VecNormalize | None) -> None:
         """:param model: says how to explore, each time a collector is asked."""
         self._model, self._normalizer = model, normalizer
         self._plan = self._session.ray.put(pack(plan))
         self._publish(None)
-        for index in range(len(self._actors)):
-            self._request(index, _STARTUP_SECONDS)
+        for each in self._actors:
+            self._request(each)
 
     def load_weights(self, weights: Any, version: int | None = None) -> None:
         """Publish a state dict or a policy, with the merged statistics. Each actor takes them with its next request."""
@@ -110,47 +121,39 @@ class Collectors(FragmentSource):
     def _publish(self, weights: Any) -> None:
         self._update = self._session.ray.put(pack((weights, all_statistics(self._normalizer))))
 
-    def _launch(self, index: int) -> Any:
-        self._blocks[index], life = next(self._next_block), self.restart_counts[index]
-        return self._session.launch(CollectorActor, self._state, self._venv_fn, index, life, self._has_gpu)
+    def _launch(self, collector: _Collector) -> None:
+        index, collector.block, collector.extra_seconds = collector.index, next(self._next_block), _STARTUP_SECONDS
+        collector.start(CollectorActor, self._state, self._venv_fn, index, self.restart_counts[index], self._has_gpu)
+        collector.ask("ping")
 
-    def _request(self, index: int, extra_seconds: float = 0.0) -> None:
+    def _request(self, collector: _Collector) -> None:
         exploration = Exploration.of(self._model, self.summary.steps)
-        request = self._actors[index].gather.remote(self.policy_version, exploration, [self._plan, self._update])
-        self._pending[request] = index, time.monotonic() + self._timeout + extra_seconds
+        collector.ask("gather", self.policy_version, exploration, [self._plan, self._update])
 
     def _next_fragment(self) -> Fragment:
-        # An actor is asked again only when its last answer is opened, and that is the back-pressure. Of the answers
-        # that are ready, Ray names the one that was asked for first.
+        # A collector is asked again only when its last answer is opened, so none runs ahead of the learner.
         while not self._queue:
-            ray = self._session.ray
-            done, _ = ray.wait(list(self._pending), timeout=0.1)
-            for request, (index, deadline) in list(self._pending.items()):
-                if request in done:
-                    del self._pending[request]
-                    try:
-                        self._open(index, ray.get(request))
-                    except ray.exceptions.RayError as error:
-                        self._replace(index, WorkerDiedError(f"Collector {index} was lost: {str(error).strip()}"))
-                elif time.monotonic() > deadline and not ray.wait([request], timeout=0)[0]:
-                    if index in self._unplaced:
-                        problem = "".join(self._session.describe_unplaced())
+            self._session.ray.wait([each.request for each in self._actors], timeout=0.1)
+            for each in sorted(self._actors, key=lambda each: each.since):
+                if isinstance(lost := each.poll(0) and each.outcome, WorkerLost):
+                    if each.starting:
                         self.close()
-                        raise WorkerDiedError(f"The replacement of collector {index} {problem}.")
-                    del self._pending[request]
-                    self._replace(
-                        index, WorkerTimeoutError(f"Collector {index} gave no answer within {self._timeout} s.")
-                    )
+                        raise WorkerDiedError(f"The replacement of collector {each.index} {lost.how}{lost.hint}.")
+                    self._replace(each, WorkerDiedError(f"Collector {each.index} {lost.how}{lost.hint}."))
+                elif each.outcome is None and time.monotonic() - each.since > self._timeout + each.extra_seconds:
+                    problem = f"Collector {each.index} gave no answer within {self._timeout} s."
+                    self._replace(each, WorkerTimeoutError(problem))
+                elif each.outcome is not None and not self._queue:
+                    self._open(each, each.outcome)
         return self._queue.popleft()
 
-    def _open(self, index: int, answer: Answer | Failure | None) -> None:
-        self._request(index, _STARTUP_SECONDS if answer is None else 0.0)
-        if answer is None:
-            self._unplaced.remove(index)
+    def _open(self, collector: _Collector, answer: Answer | Failure | bool) -> None:
+        self._request(collector)
+        if isinstance(answer, bool):  # a replacement has been placed
             return
         if isinstance(answer, Failure):
             raise answer.error
-        self._streaks[index] = 0
+        collector.streak, collector.extra_seconds = 0, 0.0
         for key, statistics in all_statistics(self._normalizer).items():
             if (moments := answer.moments[key]).count:
                 statistics.combine(moments)
@@ -158,22 +161,20 @@ class Collectors(FragmentSource):
         self.summary.dropped_abnormal += answer.dropped_abnormal
         add_returns(self.summary, answer.returns)
         for fragment in pickle.loads(answer.fragments):
-            fragment.env_id += index * answer.n_envs
-            fragment.episode_ids += self._blocks[index] * _EPISODES_PER_LIFE
+            fragment.env_id += collector.index * answer.n_envs
+            fragment.episode_ids += collector.block * _EPISODES_PER_LIFE
             self._queue.append(fragment)
 
-    def _replace(self, index: int, error: Exception) -> None:
-        self._streaks[index] += 1
-        if self._streaks[index] > self._max_restarts:
+    def _replace(self, collector: _Collector, error: Exception) -> None:
+        index = collector.index
+        collector.streak += 1
+        if collector.streak > self._max_restarts:
             self.close()
-            raise RuntimeError(f"Collector {index} was lost {self._streaks[index]} times in a row. {error}") from error
+            raise RuntimeError(f"Collector {index} was lost {collector.streak} times in a row. {error}") from error
         _log.warning("Replacing collector %d after %s: %s", index, type(error).__name__, error)
         self.restart_counts[index] += 1
-        self._session.retire([self._actors[index]], 1.0)
-        self._session.check_room(len(self._actors))
-        self._actors[index] = self._launch(index)
-        self._unplaced.add(index)  # the others go on meanwhile
-        self._pending[self._actors[index].ping.remote()] = index, time.monotonic() + self._session.placement_seconds
+        collector.retire(1.0, len(self._actors))
+        self._launch(collector)  # the others go on meanwhile
 
     def _release(self) -> None:
         self._finalizer()

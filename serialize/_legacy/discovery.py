@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vecenv._files import BadFileError
-from vecenv.serialize._folder import MANIFEST, MODEL, ForeignManifestError, is_copy, read_manifest
+from vecenv.serialize._checkpoint.folder import MANIFEST, MODEL, ForeignManifestError, is_copy, read_manifest
 from vecenv.wrappers._statistics.inert_pickle import names_in
 
 _NUMBERED = re.compile(r"(.*)_(\d+)_steps\.zip")

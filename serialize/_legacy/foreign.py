@@ -9,17 +9,17 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._files import BadFileError, read_bytes
-from vecenv.serialize import _algorithms
-from vecenv.serialize._archive import MARK, Archive
-from vecenv.serialize._checkpoint import Agent
-from vecenv.serialize._folder import MANIFEST
-from vecenv.serialize._layer_kinds import transform_of
+from vecenv.serialize._checkpoint import algorithms
+from vecenv.serialize._checkpoint.agent import Agent
+from vecenv.serialize._checkpoint.archive import MARK, Archive
+from vecenv.serialize._checkpoint.folder import MANIFEST
+from vecenv.serialize._checkpoint.layers import transform_of
+from vecenv.serialize._checkpoint.pipeline import Pipeline, with_sb3s_layers
+from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
 from vecenv.serialize._legacy import discovery
 from vecenv.serialize._legacy.ownership import vetted
 from vecenv.serialize._legacy.tensorflow_agents import read_tensorflow_agent
 from vecenv.serialize._legacy.zoo import ZooConfig, read_config
-from vecenv.serialize._pipeline import Pipeline, with_sb3s_layers
-from vecenv.serialize._spaces import SpacesOnly, shape_of
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._statistics.files import check_fit, read_normalizer, read_running_average
 from vecenv.wrappers._transforms.base import Transform
@@ -66,7 +66,7 @@ def read_foreign(path: Path, venv: VecEnv | None, statistics: Path | Literal[Fal
     archive = Archive(model, content) if content.startswith(b"PK") or model.suffix == ".zip" else None
     trainable = archive is not None and "parameters" not in archive.names
     if archive and trainable:
-        layout, algorithm = "Stable-Baselines3", _algorithms.infer(archive.data)
+        layout, algorithm = "Stable-Baselines3", algorithms.infer(archive.data)
         if MARK in archive.names:
             cause = "is of another save" if discovery.checkpoint_folder(model.parent) else "is missing"
             raise FileNotFoundError(

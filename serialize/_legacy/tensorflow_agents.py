@@ -14,8 +14,8 @@ from gymnasium import spaces
 from stable_baselines3 import A2C, PPO, SAC
 
 from vecenv._files import naming
-from vecenv.serialize._archive import Archive, archive_of, is_pickled, pickle_in
-from vecenv.serialize._spaces import SpacesOnly
+from vecenv.serialize._checkpoint.archive import Archive, archive_of, is_pickled, pickle_in
+from vecenv.serialize._checkpoint.spaces import SpacesOnly
 from vecenv.wrappers._statistics.files import StatisticsBuilder
 from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, Node, parse
 

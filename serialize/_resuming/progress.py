@@ -10,7 +10,7 @@ from stable_baselines3.common import logger
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from vecenv._backend import Backend, scheduler_of
+from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._engine import journal
 from vecenv._engine.protocol import Call
 from vecenv.serialize._resuming.attributes import capture, restore
@@ -39,7 +39,7 @@ def each_env(venv: Any, function: Callable[..., Any], arguments: Sequence[Any] |
 
 
 def callbacks_in(callback: BaseCallback | None) -> list[BaseCallback]:
-    """It, and all that it calls."""
+    """Return `callback` and every callback nested in it."""
     if callback is None:
         return []
     children: list[Any] = callback.callbacks if isinstance(callback, CallbackList) else []

@@ -3,7 +3,6 @@
 import io
 import pickle
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
+import filelock
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
@@ -24,14 +24,15 @@ from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import BadFileError, as_path
 from vecenv._types import PathLike
-from vecenv.serialize import _replay_buffers
-from vecenv.serialize._checkpoint import read_checkpoint
-from vecenv.serialize._folder import MANIFEST, PROGRESS, REPLAY_BUFFER
-from vecenv.serialize._layer_kinds import IgnoredLayer
+from vecenv.serialize._checkpoint import replay_buffers
+from vecenv.serialize._checkpoint.agent import read_checkpoint
+from vecenv.serialize._checkpoint.folder import MANIFEST, PROGRESS, REPLAY_BUFFER
+from vecenv.serialize._checkpoint.layers import IgnoredLayer
+from vecenv.serialize._checkpoint.saving import agent_of, write_agent
+from vecenv.serialize._checkpoint.spaces import SpacesOnly
 from vecenv.serialize._resuming import progress as state
 from vecenv.serialize._resuming.settings import check_unchanged, settings_of
-from vecenv.serialize._saving import agent_of, write_agent
-from vecenv.serialize._spaces import SpacesOnly
+from vecenv.wrappers._hooks.read_only import read_only
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._vec_normalize import original_obs
 
@@ -77,23 +78,25 @@ def resumable_learn(
     if not isinstance(given, BaseCallback):
         given = CallbackList(given) if isinstance(given, list) else ConvertCallback(given) if given else None
     folder = as_path(run_dir)
-    keeper = Keeper(model, folder, settings_of(model, total_timesteps), state.callbacks_in(given), ignore_layers)
-    keeper.save_freq = save_freq
+    saver = SaveAndRestoreCallback(
+        model, folder, settings_of(model, total_timesteps), state.callbacks_in(given), ignore_layers
+    )
+    saver.save_freq = save_freq
     with ExitStack() as stack:
         stack.enter_context(_locked(folder))
-        if (saved := keeper.load()) and saved["finished"]:
+        if (saved := saver.load()) and saved["finished"]:
             state.restore_state(model, saved)
             vars(model)["_last_obs"] = None  # so that a further learn() resets
             return model
-        keeper.check_saveable()
-        for venv in (model.env, *state.evaluation_envs(model, keeper.callbacks)):
+        saver.check_saveable()
+        for venv in (model.env, *state.evaluation_envs(model, saver.callbacks)):
             state.each_env(venv, journal.start)
             stack.callback(_stop_journals, venv)
-        stack.enter_context(keeper.catching_sigterm())
+        stack.enter_context(saver.catching_sigterm())
         done = model.num_timesteps if saved else 0
-        callbacks = [keeper, given] if given else keeper
+        callbacks = [saver, given] if given else saver
         model.learn(total_timesteps - done, callbacks, reset_num_timesteps=not saved, **learn_kwargs)
-        keeper.save(finished=True)
+        saver.save(finished=True)
     return model
 
 
@@ -106,24 +109,18 @@ def _stop_journals(venv: Any) -> None:
 def _locked(folder: Path) -> Iterator[None]:
     """The system drops the lock when its process dies, and forked workers do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "ab") as file:
+    with ExitStack() as stack:
         try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
             raise RuntimeError(f"Another process is training in {folder}. Stop it, or use another folder.") from None
-        except OSError as error:
-            warn(f"{folder} cannot be locked ({error.strerror}), so see to it that only one process trains there.")
+        except (OSError, NotImplementedError) as error:
+            warn(f"{folder} cannot be locked ({error}), so see to it that only one process trains there.")
         yield
 
 
-class Keeper(BaseCallback):
+@read_only
+class SaveAndRestoreCallback(BaseCallback):
     """Saves at the start of a rollout, and restores at that same point, after `learn` has set everything up."""
 
     save_freq: int | None = None
@@ -168,7 +165,7 @@ class Keeper(BaseCallback):
             if tensor is not None:
                 recursive_getattr(model, name).data.copy_(tensor.data)
         if agent.replay_buffer is not None:
-            _replay_buffers.restore(model, agent.replay_buffer)
+            replay_buffers.restore(model, agent.replay_buffer)
         model.num_timesteps = self._saved_at = saved["model"]["num_timesteps"]
         model._last_obs = None
         return saved
@@ -232,7 +229,7 @@ class Keeper(BaseCallback):
             "The environments could not be brought back" if in_lockstep else f"{type(model).__name__} cannot go back"
         )
         warn(f"{cause} to step {model.num_timesteps:,}, so the run goes on from there with new episodes.")
-        _replay_buffers.end_episodes(getattr(model, "replay_buffer", None))
+        replay_buffers.end_episodes(getattr(model, "replay_buffer", None))
         if isinstance(chain(model.env)[0], SpacesOnly):
             return  # the environments are on other machines, and start by themselves
         model.env.seed(seed_for_life(int(np.random.randint(2**31)), model.num_timesteps, 0))

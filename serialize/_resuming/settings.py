@@ -8,9 +8,9 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
-from vecenv.serialize._algorithms import name_of
-from vecenv.serialize._environments import description_of, wrapper_names
-from vecenv.serialize._spaces import space_to_json
+from vecenv.serialize._checkpoint.algorithms import name_of
+from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
+from vecenv.serialize._checkpoint.spaces import space_to_json
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._transforms.stack import FrameStack
@@ -33,7 +33,7 @@ def settings_of(model: BaseAlgorithm, total_timesteps: int) -> dict[str, str]:
         if name in values and callable(schedule := values[name]):
             values[name] = [float(schedule(remaining)) for remaining in (1.0, 0.75, 0.5, 0.25, 0.01)]
     # The class is named by its stock base: vecenv's PPO goes on with the run of SB3's.
-    own = not type(model).__module__.startswith(("stable_baselines3.", "vecenv.rollout._training."))
+    own = not type(model).__module__.startswith(("stable_baselines3.", "vecenv._algorithms."))
     values |= {
         "algorithm": type(model).__name__.lower() if own else name_of(type(model)),
         "policy": type(model.policy),

@@ -1,3 +1,6 @@
+import base64
+import json
+import zipfile
 from functools import partial
 
 import numpy as np
@@ -73,7 +76,11 @@ def test_callbacks_logging_and_checkpoints_work_and_stock_sb3_loads_the_result(c
     assert (scorer.n_calls, model.num_timesteps) == (16, 128)
     assert np.isfinite(scorer.last_mean_reward)
     assert {episode["l"] for episode in model.ep_info_buffer} == {7}
-    assert b"vecenv.rollout" not in (tmp_path / "step_64/model.pkl").read_bytes()
+    with zipfile.ZipFile(tmp_path / "step_64/model.pkl") as archive:
+        entries = [entry for entry in json.loads(archive.read("data")).values() if isinstance(entry, dict)]
+    pickles = [base64.b64decode(entry[":serialized:"]) for entry in entries if ":serialized:" in entry]
+    assert any(b"stable_baselines3" in each for each in pickles)
+    assert not any(b"vecenv" in each for each in pickles)
     assert stock.load(tmp_path / "step_64/model.pkl").num_timesteps == 64
 
 

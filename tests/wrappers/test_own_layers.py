@@ -18,7 +18,8 @@ from tests.oracle import assert_same, play, statistics_of
 from tests.serialize.agents import actions_of, bare_env, trained
 from vecenv._platform import LINUX
 from vecenv.rollout import AsyncPPO
-from vecenv.serialize import _probe, load_model, load_policy, save_stable_model
+from vecenv.serialize import load_model, load_policy, save_stable_model
+from vecenv.serialize._checkpoint import probe
 from vecenv.wrappers import Layer
 
 
@@ -93,7 +94,7 @@ class Mirror(Layer):
 @pytest.mark.parametrize("isolated", [LINUX, False], ids=["forked", "copied"])
 @pytest.mark.parametrize("layer", [Decorated, Clipping, Contrary, Mirror])
 def test_a_layer_is_judged_by_what_it_does(layer, isolated, tmp_path, monkeypatch):
-    monkeypatch.setattr(_probe, "LINUX", isolated)
+    monkeypatch.setattr(probe, "LINUX", isolated)
     save_stable_model(tmp_path, trained(layers=layer))
     with pytest.raises(ValueError, match=f"{layer.__name__}.*venv must supply it"):
         load_policy("ppo", tmp_path)
@@ -108,7 +109,7 @@ def test_a_layer_that_changes_nothing_is_named_and_left_undisturbed(isolated, tm
             self.steps += 1
             return step._replace(rewards=step.rewards + np.random.rand())
 
-    monkeypatch.setattr(_probe, "LINUX", isolated)
+    monkeypatch.setattr(probe, "LINUX", isolated)
     model = trained(layers=Counting)
     before = model.get_env().steps, pickle.dumps(np.random.get_state())
     save_stable_model(tmp_path, model)
@@ -183,3 +184,10 @@ def test_a_subclass_loads_its_own_file(tmp_path):
     loaded = vecenv.VecNormalize.load(tmp_path / "own.pkl", vecenv.DummyVecEnv([Counter]))
     assert [(type(each), each) for each in loaded.kept] == [(type(each), each) for each in venv.kept]
     assert loaded.generator.random() == venv.generator.random()
+
+
+def test_a_class_with_the_name_of_a_librarys_is_not_taken_for_it(tmp_path):
+    monitor = type("VecMonitor", (Layer,), {"reset": lambda self: self.venv.reset()})
+    save_stable_model(tmp_path, vecenv.PPO("MlpPolicy", monitor(vecenv.make_vec_env("CartPole-v1"))))
+    with pytest.warns(UserWarning, match=r"Training used \S+\.VecMonitor"):
+        load_policy("ppo", tmp_path)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._cli.environments import make_env
-from vecenv._dummy_vec_env import DummyVecEnv
 from vecenv._errors import warn
 from vecenv._files import as_path
 from vecenv.serialize import export_onnx
-from vecenv.serialize._archive import Archive
-from vecenv.serialize._checkpoint import write_checkpoint
-from vecenv.serialize._environments import wrapper_names
-from vecenv.serialize._reading import Statistics, read_agent
-from vecenv.serialize._spaces import space_to_json
+from vecenv.serialize._checkpoint.agent import write_checkpoint
+from vecenv.serialize._checkpoint.archive import Archive
+from vecenv.serialize._checkpoint.environments import wrapper_names
+from vecenv.serialize._checkpoint.spaces import space_to_json
+from vecenv.serialize._play.reading import Statistics, read_agent
 
 
 def inspect(path: str, json: bool, statistics: Statistics) -> None:

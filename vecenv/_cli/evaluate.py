@@ -13,13 +13,12 @@ from vecenv._cli.drift import Drift
 from vecenv._cli.environments import make_env
 from vecenv._cli.progress import with_progress
 from vecenv._files import as_path, read_bytes
-from vecenv._lazy import require
+from vecenv._lazy import maskable_policy_class, require
 from vecenv.serialize import load_policy
-from vecenv.serialize._environments import build_env, checked
-from vecenv.serialize._lean.cache import maskable_policy_class
-from vecenv.serialize._onnx_policy import OnnxPolicy
-from vecenv.serialize._reading import Statistics, read_agent
-from vecenv.wrappers._video import VideoWriter
+from vecenv.serialize._checkpoint.environments import build_env, checked
+from vecenv.serialize._onnx.policy import OnnxPolicy
+from vecenv.serialize._play.reading import Statistics, read_agent
+from vecenv.wrappers._hooks.video import VideoWriter
 
 
 def evaluate(

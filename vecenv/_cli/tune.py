@@ -10,12 +10,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecenv._backends.dummy_vec_env import DummyVecEnv
+from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
+from vecenv._backends.subproc_vec_env import SubprocVecEnv
 from vecenv._cli.environments import find_env
 from vecenv._cli.progress import with_progress
-from vecenv._dummy_vec_env import DummyVecEnv
 from vecenv._engine.placement import usable_cores
-from vecenv._make_vec_env import make_atari_env, make_vec_env
-from vecenv._subproc_vec_env import SubprocVecEnv
 
 _ROUNDS = 3
 

@@ -56,18 +56,18 @@ def _module_of(value: Any) -> str:
     return (value.__module__ or "") if issubclass(type(value), type | FunctionType) else ""
 
 
-def pickle_env_fns(env_fns: Sequence[EnvFn], modules: set[str], bequest: Any = None) -> list[bytes]:
+def pickle_env_fns(env_fns: Sequence[EnvFn], modules: set[str], inherited: Any = None) -> list[bytes]:
     """Pickle each `env_fn` apart, and add the modules that they refer to to `modules`.
 
-    :param bequest: for workers on this machine, which can share queues and locks with the caller.
+    :param inherited: for workers on this machine, which can share queues and locks with the caller.
     """
     pickles: dict[int, bytes] = {}
     for index, env_fn in enumerate(env_fns):
         if id(env_fn) not in pickles:
             stream = io.BytesIO()
             try:
-                context.set_spawning_popen(bequest)
-                _RecordingPickler(stream, modules, bequest is not None).dump(env_fn)
+                context.set_spawning_popen(inherited)
+                _RecordingPickler(stream, modules, inherited is not None).dump(env_fn)
             except Exception as error:
                 raise TypeError(
                     f"The env_fn of environment {index} cannot be pickled for its worker ({error}). Create that "
@@ -98,9 +98,9 @@ def _heavy_imports(modules: set[str]) -> list[str]:
 class CallerState:
     """Import paths, the Gymnasium registry and the pickled `env_fns`, as they are in the caller now."""
 
-    def __init__(self, env_fns: Sequence[EnvFn], bequest: Any = None) -> None:
+    def __init__(self, env_fns: Sequence[EnvFn], inherited: Any = None) -> None:
         modules: set[str] = set()
-        self.env_fns = pickle_env_fns(env_fns, modules, bequest)
+        self.env_fns = pickle_env_fns(env_fns, modules, inherited)
         self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self.argv = list(sys.argv)
         self.authkey = bytes(multiprocessing.current_process().authkey)  # lets Manager proxies connect

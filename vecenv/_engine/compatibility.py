@@ -1,6 +1,7 @@
 """What kind of environment this is: whether it may share a process, and whether it has old Gym's API."""
 
-import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -44,19 +45,24 @@ def wrong_count(method: str, result: object, expected: int) -> ContractError:
     return ContractError(f"returned {got} from {method}, where {expected} values are expected. {_PORTING}")
 
 
-def explain_old_api(error: Exception, env: gym.Env) -> Exception:
-    """A wrapper such as Monitor meets old Gym's four values before the shard does, and fails to unpack them."""
-    if type(error) is ValueError:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        wrapper = env
-        while isinstance(wrapper, gym.Wrapper):
-            step = type(wrapper).step
-            if step.__module__.startswith(_KNOWN_WRAPPERS) and getattr(step, "__code__", None) is frame.f_code:
-                name = type(wrapper).__name__
-                explained = ContractError(
-                    f"returned 4 values from step(), or else something that {name} cannot take ({error}). {_PORTING}"
-                )
-                explained.__cause__ = error
-                return explained
-            wrapper = wrapper.env
-    return error
+@contextmanager
+def checking_step(env: gym.Env) -> Iterator[None]:
+    """Check how many values the next step returns beneath the known wrappers, which would only fail to unpack them."""
+    inner = env
+    while isinstance(inner, gym.Wrapper) and type(inner).__module__.startswith(_KNOWN_WRAPPERS):
+        inner = inner.env
+
+    def step(action: object) -> object:
+        del vars(inner)["step"]  # before any of the user's code runs
+        result = inner.step(action)
+        if isinstance(result, tuple) and len(result) != 5:
+            raise wrong_count("step()", result, 5)
+        return result
+
+    if inner is not env:
+        vars(inner).setdefault("step", step)
+    try:
+        yield
+    finally:
+        if vars(inner).get("step") is step:
+            del vars(inner)["step"]

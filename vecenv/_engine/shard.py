@@ -6,14 +6,14 @@ It is the only code that touches an environment, on every backend.
 import random
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from vecenv._engine.compatibility import as_gymnasium, explain_old_api, is_packable, wrong_count
+from vecenv._engine.compatibility import as_gymnasium, checking_step, is_packable, wrong_count
 from vecenv._engine.failures import ContractError, Failure
 from vecenv._engine.protocol import (
     Build,
@@ -60,6 +60,7 @@ class Shard:
         self.env_fns = env_fns
         self.remote = remote
         self.envs: list[Any] = []
+        self._never_stepped: set[int] = set()
         self._autoreset = True
         self._follow_up: Call | None = None
         self._half_reset: int | None = None  # whose automatic reset an interrupt cut short
@@ -103,10 +104,17 @@ class Shard:
                 return Reply([], {}, [Failure(index, "its constructor", error)])
             instances.add(id(env.unwrapped))
             self.envs.append(env)
+            self._never_stepped.add(index)
         return Reply([len(self.envs)], {}, [])
 
     def step(self, indices: Sequence[int], actions: Actions) -> Reply:
         """Step, and return the infos. One environment's failure does not stop the others."""
+        if self._never_stepped and (first := self._never_stepped.intersection(indices)):
+            self._never_stepped -= first
+            with ExitStack() as stack:
+                for index in first:
+                    stack.enter_context(checking_step(self.envs[index - self.start]))
+                return self.step(indices, actions)
         # The hot path. Locals, memoryviews and the inlined write save about 0.5 µs for each environment.
         envs, start, remote, buffer = self.envs, self.start, self.remote, self.buffer
         lines, rewards, ends = buffer.lines, buffer.rewards.data, buffer.ends.data
@@ -151,7 +159,7 @@ class Shard:
                     info["TimeLimit.truncated"] = truncated
             except Exception as error:
                 info = None
-                failures.append(Failure(index, moment, explain_old_api(error, envs[index - start])))
+                failures.append(Failure(index, moment, error))
             except BaseException:
                 self._half_reset = index if moment == "reset()" else None
                 raise

@@ -116,7 +116,6 @@ def test_a_mistake_in_venv_fn_names_the_collector():
 
 
 @posix_only
-@pytest.mark.slow
 def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice(tmp_path):
     for folder in ("job", "local"):
         (tmp_path / folder).mkdir(exist_ok=True)
@@ -158,6 +157,8 @@ def test_a_run_waits_for_a_node_loses_it_gets_another_and_counts_no_sample_twice
                     vecenv.RayVecEnv([Counter], resources={"licence": 1}, placement_timeout=1)
                 except vecenv.WorkerDiedError as error:
                     assert "placement_timeout=1 s" in str(error)
+                else:
+                    raise AssertionError("an actor was placed without its licence")
                 signal.alarm(3)
                 venv_fn = lambda _: vecenv.DummyVecEnv([lambda: Counter(edit=label)] * 2)
                 with DistributedPPO("MlpPolicy", venv_fn, n_collectors=1, n_steps=8, batch_size=16) as model:

@@ -56,7 +56,7 @@ def test_merged_statistics_count_every_sample_once_through_a_restart(local_ray):
     ) as collector:
         fragments = list(collector.collect(50))
         collector.load_weights(lambda observations: [1])
-        local_ray.kill(collector._actors[fragments[0].env_id])
+        local_ray.kill(collector._actors[fragments[0].env_id].actor)
         while sum(fragment.episode_starts[0] for fragment in fragments) < 3:
             fragments += collector.collect(5)
         fragments += collector._queue

@@ -36,7 +36,7 @@ from tests.serialize.legacy.old_files import (
 from vecenv._batches import map_arrays
 from vecenv.rollout import Fragment
 from vecenv.serialize import load_model, load_policy, load_vec_normalize, save_stable_model
-from vecenv.serialize._loading import read_agent
+from vecenv.serialize._play.loading import read_agent
 
 CORPUS = ROOT.parent / "shared/corpus"
 

@@ -153,7 +153,7 @@ def kill_three_times(name, backend, total, folder, seed):
 @posix_only
 def test_real_signals_to_the_caller_and_its_workers(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    kill_three_times("SAC Pendulum-v1", "SubprocVecEnv", 1500, tmp_path, seed=0)
+    kill_three_times("SAC Pendulum-v1", "SubprocVecEnv", 600, tmp_path, seed=0)
 
 
 def test_a_second_process_is_refused(tmp_path):

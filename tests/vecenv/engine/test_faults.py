@@ -29,21 +29,20 @@ ERRORS = {
     "exit": (WorkerDiedError, "environment 1 (exited with code 3|was lost)"),
     "hang": (WorkerTimeoutError, "(?s)environment 1 did not finish.*timeout=1.*stuck_in_the_simulator"),
 }
-CASES = [("dummy", "raise"), ("caller", "raise"), ("caller", "kill")]
-CASES += [
-    (name, fault)
-    for name in ("subproc", "fork", "spawn", "ray")
-    for fault in ERRORS
-    if fault != "exit" or name == "subproc"
-]
+# What the scheduler does about a fault depends on its moment, and how a transport notices it does not.
+CASES = [(name, "raise", moment) for name in ("dummy", "caller", "fork") for moment in MOMENTS]
+CASES += [(name, "kill", moment) for name in ("caller", "fork", "fake") for moment in MOMENTS]
+CASES += [("fake", "hang", moment) for moment in MOMENTS]
+CASES += [(name, fault, "step") for name in ("subproc", "ray") for fault in ("raise", "kill", "hang")]
+CASES += [("subproc", "exit", "step"), ("spawn", "kill", "step"), ("spawn", "hang", "step"), ("fork", "hang", "step")]
+CASES += [(name, "hang", "constructor") for name in ("subproc", "ray")]
 
 
 def _options(fault):
     return {"timeout": 1} if fault == "hang" else {}
 
 
-@pytest.mark.parametrize(("backend", "fault"), CASES, indirect=["backend"])
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(("backend", "fault", "moment"), CASES, indirect=["backend"])
 def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, tmp_path):
     venv = None
     with pytest.raises(ERRORS[fault][0], match=ERRORS[fault][1]) as caught:
@@ -72,7 +71,7 @@ def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, t
 # An exception in env_method is left out: it is the caller's to see, and the environment is still sound.
 @pytest.mark.parametrize(
     ("backend", "fault", "moment"),
-    [(*case, moment) for case in CASES for moment in MOMENTS[1:] if (case[1], moment) != ("raise", "env_method")],
+    [case for case in CASES if case[2] != "constructor" and case[1:] != ("raise", "env_method")],
     indirect=["backend"],
 )
 def test_a_restart_truncates_one_episode_and_the_others_never_notice(backend, fault, moment, tmp_path, caplog):

@@ -1,7 +1,7 @@
 """The three start methods. Each turns one end of a socket pair into a running worker process.
 
 `multiprocessing` does not start them: it runs the user's script again in every worker, keeps a fork server and a
-resource tracker alive after `close()`, and refuses to work inside a daemon process. See lineage.py.
+resource tracker alive after `close()`, and refuses to work inside a daemon process. See bootstrap.py.
 """
 
 import os
@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 from vecenv._engine.caller_state import CallerState, pickle_env_fns
 from vecenv._engine.process import windows
-from vecenv._engine.process.lineage import Bequest
+from vecenv._engine.process.bootstrap import InheritedHandles
 from vecenv._engine.process.serve import CLOSE_NOW, flush_output, serve
 from vecenv._engine.process.template import MESSAGE, RUNNING, run_template
 from vecenv._engine.worker import GRACE_SECONDS
@@ -109,11 +109,11 @@ class Launcher:
         self._env_fns = env_fns
         self._descriptors = descriptors
         self._template: _Template | None = None
-        self.bequest = Bequest()
+        self.inherited = InheritedHandles()
         try:
-            self._state = None if start_method == "fork" else CallerState(env_fns, self.bequest)
+            self._state = None if start_method == "fork" else CallerState(env_fns, self.inherited)
         except BaseException:
-            self.bequest.close()
+            self.inherited.close()
             raise
         # On macOS, forking is unsafe once a library has used the system's frameworks.
         if self._state and (start_method == "spawn" or not LINUX):
@@ -122,7 +122,7 @@ class Launcher:
     def pickled_env_fns(self, indices: range) -> dict[int, bytes]:
         """What the worker that was started last must be sent to build `indices`."""
         if sys.platform == "win32":  # there a handle is copied for one process, and can be taken only once
-            return {index: pickle_env_fns([self._env_fns[index]], set(), self.bequest)[0] for index in indices}
+            return {index: pickle_env_fns([self._env_fns[index]], set(), self.inherited)[0] for index in indices}
         return {index: self._state.env_fns[index] for index in indices} if self._state else {}
 
     def start(self, sock: socket.socket) -> Process:
@@ -141,7 +141,7 @@ class Launcher:
     def close(self) -> None:
         """End the template, which first ends any worker that is left."""
         self._end_template()
-        self.bequest.close()
+        self.inherited.close()
 
     def _end_template(self) -> None:
         if self._template:
@@ -159,7 +159,9 @@ class Launcher:
             [executable, *flags, "-c", _BOOT, *self._state.path, str(Path(__file__).parents[3])],
             stdin=subprocess.PIPE,
             env=environment,
-            pass_fds=() if sys.platform == "win32" else (sock.fileno(), *self._descriptors, *self.bequest.descriptors),
+            pass_fds=()
+            if sys.platform == "win32"
+            else (sock.fileno(), *self._descriptors, *self.inherited.descriptors),
         )
         assert child.stdin
         source: Any = sock.fileno()
@@ -168,7 +170,7 @@ class Launcher:
             ours, theirs = socket.socketpair()
             with theirs:
                 source = sock.share(child.pid), theirs.share(child.pid)
-            self.bequest.heir, send_signal = int(child._handle), partial(_signal_on_windows, child, ours)
+            self.inherited.child_process, send_signal = int(child._handle), partial(_signal_on_windows, child, ours)
             weakref.finalize(child, ours.close).atexit = False
         with suppress(OSError), child.stdin:  # its death is reported when it is first asked something
             pickle.dump((role, source, self._state), child.stdin)
@@ -178,7 +180,7 @@ class Launcher:
         if (pid := fork_quietly()) == 0:
             try:
                 ours.close()
-                self.bequest.drop_callers_end()
+                self.inherited.drop_callers_end()
                 if limits := _thread_limits():
                     os.environ.update(limits)
                     if "torch" in sys.modules:

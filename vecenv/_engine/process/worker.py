@@ -11,9 +11,9 @@ from itertools import takewhile
 
 from gymnasium import Space
 
+from vecenv._engine.process.bootstrap import ProcessIdentity
 from vecenv._engine.process.channel import Channel
 from vecenv._engine.process.launchers import UNKNOWN_EXIT, Launcher, Process
-from vecenv._engine.process.lineage import Lineage
 from vecenv._engine.process.pinning import Pinning, start_own_session
 from vecenv._engine.process.serve import OUTLIVE_SIGTERM
 from vecenv._engine.process.shared_memory import SharedMemory, attach
@@ -61,7 +61,7 @@ class ProcessWorker(Worker):
 
     def __init__(self, indices: range, pool: Pool) -> None:
         super().__init__(indices)
-        self._pool, self._lineage = pool, Lineage(pool.launcher.bequest)
+        self._pool, self._identity = pool, ProcessIdentity(pool.launcher.inherited)
         self._start()
 
     def _start(self) -> None:
@@ -75,7 +75,7 @@ class ProcessWorker(Worker):
         self.channel = Channel(ours)
         self._number = self._answered = 0
         self._gone, self._checked, self.starting = False, 0.0, True
-        self.send_encoded(pickle.dumps(self._lineage))  # has no reply
+        self.send_encoded(pickle.dumps(self._identity))  # has no reply
         self._send(Load(self.indices, self._pool.launcher.pickled_env_fns(self.indices)))
 
     @property

@@ -3,18 +3,18 @@
 import math
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from gymnasium import Space
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.protocol import Command, Reply
 from vecenv._engine.ray.session import RaySession
+from vecenv._engine.ray.supervisor import SupervisedActor
 from vecenv._engine.step_buffer import StepBuffer
 from vecenv._engine.wire import Attach, Host, Load, decode_reply, encode_command
 from vecenv._engine.worker import (
@@ -67,37 +67,17 @@ class ShardActor:
             traceback.print_exception(failure.error)
 
 
-class ActorWorker(Worker):
-    """One actor, and its successors."""
-
-    #: The reply, the stack of a command that timed out, or the actor's death; None while there is none.
-    outcome: Any
-    _loaded: Any
-    _launched: float
+class ActorWorker(Worker, SupervisedActor):
+    """The actor of one shard. Its `outcome` may also be the stack of a command that timed out."""
 
     def __init__(self, indices: range, transport: "ActorTransport") -> None:
         super().__init__(indices)
-        self._transport, self._session = transport, transport.session
+        self._transport, self.session = transport, transport.session
         self._space: Space | None = None
         self._start()
 
     def ready(self, seconds: float) -> bool:
-        ray = self._session.ray
-        if self.outcome is None and self.starting:
-            if ray.wait([self._loaded], timeout=seconds)[0]:
-                self.since, self.starting = time.monotonic(), False
-            elif time.monotonic() - self._launched > self._session.placement_seconds:
-                self.outcome = WorkerLost(*self._session.describe_unplaced())
-            else:
-                self.since = time.monotonic()  # waiting for a node does not count against `timeout`
-        if self.outcome is None and not self.starting:
-            try:
-                self.outcome = ray.get(self.request, timeout=seconds)
-            except ray.exceptions.GetTimeoutError:
-                pass
-            except ray.exceptions.RayError as error:
-                cause = " ".join(line.strip() for line in str(error).splitlines() if not line.startswith("\t"))
-                self.outcome = WorkerLost("was lost", f", as Ray reports: {cause.rstrip('.')}")
+        self.poll(seconds)
         if isinstance(self.outcome, str):
             self.since = -math.inf  # the actor has timed out by its own clock
             return False
@@ -116,32 +96,28 @@ class ActorWorker(Worker):
     def abort(self) -> str:
         with suppress(Exception):
             self.ready(1.0)
-        self._session.retire([self.actor], 1.0)
+        self.session.retire([self.actor], 1.0)
         return self.outcome if isinstance(self.outcome, str) else ""
 
     def relaunch(self) -> None:
-        self._session.retire([self.actor], self._transport.close_seconds)
-        self._session.check_room(len(self._transport.workers))
+        self.retire(self._transport.close_seconds, len(self._transport.workers))
         self._start()
         assert self._space is not None and self.buffer
         self.attach(self._space, self.buffer)
 
     def _start(self) -> None:
         state = self._transport.state
-        self.actor = self._session.launch(ShardActor, state)
+        self.start(ShardActor, state)
         self._send(Load(self.indices, {index: state.env_fns[index] for index in self.indices}))
-        self._loaded, self._launched, self.starting = self.request, time.monotonic(), True
 
     def _send(self, command: Command) -> None:
-        self._session.ray  # noqa: B018
         timeout = self._transport.timeout
         seconds = (
             None
             if timeout is None or timeout == math.inf or isinstance(command, Load)
             else time_allowed(timeout, command)
         )
-        self.request = self.actor.execute.remote(encode_command(command), seconds)
-        self.outcome = None
+        self.ask("execute", encode_command(command), seconds)
 
 
 class ActorTransport(Transport):

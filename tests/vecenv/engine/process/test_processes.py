@@ -131,19 +131,20 @@ def test_nothing_is_left(method, ending, tmp_path):
 
 
 class WithSimulator(Counter):
-    """Starts a simulator in a session of its own, whose child ignores SIGTERM, and a helper that is orphaned."""
+    """Starts a simulator in a session of its own, whose child may ignore SIGTERM, and a helper that is orphaned."""
 
-    def __init__(self):
+    def __init__(self, stubborn):
         super().__init__()
         start = partial(subprocess.Popen, shell=True, stdout=subprocess.PIPE)
-        simulator = start("(trap '' TERM; exec sleep 100) & echo $!; wait", start_new_session=True)
+        trap = "trap '' TERM;" * stubborn
+        simulator = start(f"({trap} exec sleep 100) & echo $!; wait", start_new_session=True)
         helper = start("sleep 100 & echo $!")
         self.pids = [simulator.pid, *(int(shell.stdout.readline()) for shell in (simulator, helper))]
 
 
 @linux_only
 @on("subproc", "fork", "spawn")
-def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend):
+def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend, tmp_path):
     def crash(processes):
         started = [list(map(psutil.Process, pids)) for pids in venv.get_attr("pids")]
         for process in processes:
@@ -151,8 +152,12 @@ def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend):
             process.join()
         return started
 
-    venv = backend([WithSimulator] * 2, on_failure="restart")
+    venv = backend(
+        [lambda: WithSimulator(stubborn=not (tmp_path / "crashed").exists()), partial(WithSimulator, False)],
+        on_failure="restart",
+    )
     venv.reset()
+    (tmp_path / "crashed").touch()  # each stubborn simulator is waited for
     first, second = crash(venv.processes[:1])
     assert venv.step([0, 0])[2].tolist() == [True, False]
     assert (_alive(first), _alive(second)) == ([], second)
@@ -284,7 +289,7 @@ _EXPECTED = [f"{method} True 2 False" for method in ("forkserver", "fork", "spaw
 
 @posix_only
 def test_what_works_in_the_caller_works_in_workers_with_no_main_guard(tmp_path):
-    assert run_script(tmp_path, _WHAT_WORKS_IN_THE_CALLER).stdout.splitlines() == _EXPECTED
+    assert run_script(tmp_path, _WHAT_WORKS_IN_THE_CALLER, fresh=True).stdout.splitlines() == _EXPECTED
 
 
 @posix_only
@@ -305,7 +310,7 @@ def test_workers_start_inside_a_daemon_process(tmp_path):
         process.start()
         process.join()
     """
-    assert run_script(tmp_path, code).stdout == "(2, 4)\n" * 2
+    assert run_script(tmp_path, code, fresh=True).stdout == "(2, 4)\n" * 2
 
 
 def test_a_module_is_found_after_its_path_has_gone(tmp_path, monkeypatch):
@@ -336,4 +341,4 @@ def test_a_legacy_gym_env_works_through_shimmy(tmp_path):
                 venv.reset()
                 print(venv.step([0, 1])[3][1]["terminal_observation"])
     """
-    assert run_script(tmp_path, code).stdout == "[4.]\n" * 2
+    assert run_script(tmp_path, code, fresh=True).stdout == "[4.]\n" * 2

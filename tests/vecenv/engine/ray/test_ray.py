@@ -44,7 +44,6 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_its_last_user(tmp_path):
     assert run_script(tmp_path, code).stdout.splitlines()[-1] == "False []"
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(420)
 def test_training_survives_losing_an_actor_and_then_a_node(tmp_path):
     code = """

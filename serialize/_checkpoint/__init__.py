@@ -1,0 +1,1 @@
+"""Writing and reading a checkpoint folder; see docs/formats.md."""

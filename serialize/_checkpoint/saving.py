@@ -1,0 +1,94 @@
+"""Saving a model with everything that it needs."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from vecenv._engine.description import class_name
+from vecenv._errors import warn
+from vecenv._files import as_path
+from vecenv._types import PathLike
+from vecenv.serialize._checkpoint import environments, replay_buffers
+from vecenv.serialize._checkpoint.agent import Agent, write_checkpoint
+from vecenv.serialize._checkpoint.algorithms import name_of
+from vecenv.serialize._checkpoint.archive import Archive, archive_of
+from vecenv.serialize._checkpoint.folder import MODEL
+from vecenv.serialize._checkpoint.layers import IgnoredLayer, is_named
+from vecenv.serialize._checkpoint.pipeline import Pipeline, training_chain
+
+
+def save_stable_model(
+    output_dir: PathLike,
+    model: BaseAlgorithm,
+    vec_normalize: VecEnv | None = None,
+    *,
+    replay_buffer: bool = False,
+    ignore_layers: Sequence[IgnoredLayer] = (),
+) -> None:
+    """Write the model, its statistics, the order of its layers and what its environment is into `output_dir`.
+
+    If the save is cut off, the folder holds the checkpoint that it had before, or else the whole new one.
+
+    :param vec_normalize: needed only if the model has no environment, or to save other statistics than its own.
+    :param replay_buffer: also save an off-policy model's buffer, for `load_model`.
+    :param ignore_layers: your layers, or their classes, that only serve training. The policy plays without them.
+    :raises TypeError: if the model's policy is not a torch network.
+    :raises ValueError: if the result would not load. Nothing is written then.
+    """
+    folder = as_path(output_dir)
+    write_agent(folder, agent_of(folder, model, vec_normalize, ignore_layers), model, replay_buffer)
+
+
+def write_agent(folder: Path, agent: Agent, model: BaseAlgorithm, with_buffer: bool) -> None:
+    buffer = getattr(model, "replay_buffer", None)
+    if with_buffer and buffer is None:
+        raise ValueError(f"{type(model).__name__} has no replay buffer to save. Drop replay_buffer=True.")
+    write_checkpoint(folder, agent, partial(replay_buffers.write, buffer) if with_buffer else None)
+
+
+def agent_of(folder: Path, model: BaseAlgorithm, given: VecEnv | None, ignored: Sequence[IgnoredLayer]) -> Agent:
+    """Record a model as it is now."""
+    if not isinstance(model, BaseAlgorithm):
+        raise TypeError(f"The order is save_stable_model(output_dir, model), but model is a {type(model).__name__}.")
+    if not (isinstance(model.policy, torch.nn.Module) and model.policy.state_dict()):
+        raise TypeError(
+            f"The policy of {class_name(type(model))} has no torch weights, so vecenv could not play it. Use the "
+            "model's own save(), and VecNormalize.save()."
+        )
+    if model.get_env() is None and given is None:
+        warn("The model has no environment, so it is saved with no layers. Pass any as vec_normalize.")
+    members = training_chain(model, given)
+    if unknown := [each for each in ignored if not any(is_named(layer, each) for layer in members)]:
+        raise ValueError(f"ignore_layers has {unknown[0]!r}, which is not one of the model's layers.")
+    pipeline = Pipeline.of(members, ignored)
+    for layer, transform in zip(members[::-1], pipeline.transforms[::-1]):
+        if isinstance(layer, VecNormalize) and not transform.replayable:
+            warn(
+                f"{type(layer).__name__} normalizes in a way of its own, so its statistics are not in the "
+                "checkpoint. Call its save() too."
+            )
+    agent = Agent(name_of(type(model)), Archive(folder / MODEL, archive_of(model)), pipeline)
+    agent.algorithm_class = _public_name(type(model))
+    agent.environment = environments.description_of(members[0])
+    environments.warn_of_unsaved_statistics(agent.environment)
+    returns = [episode["r"] for episode in model.ep_info_buffer or () if "r" in episode]
+    agent.score = score(np.mean(returns), len(returns), "training") if returns else None
+    return agent
+
+
+def score(mean_return: Any, episodes: int, source: str) -> dict[str, Any] | None:
+    """The manifest's entry, if JSON can hold it."""
+    entry = {"mean_return": float(mean_return), "episodes": episodes, "source": source}
+    return entry if np.isfinite(mean_return) else None
+
+
+def _public_name(kind: type) -> str:
+    """vecenv's own classes are named by where they are exported, since the modules beneath may move."""
+    ours = kind.__module__.startswith(("vecenv.rollout.", "vecenv._algorithms."))
+    return f"vecenv.rollout:{kind.__name__}" if ours else class_name(kind)

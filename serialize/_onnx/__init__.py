@@ -1,0 +1,1 @@
+"""Export to ONNX, and playing an exported file."""

@@ -1,0 +1,42 @@
+"""Environments for evaluation, with the layers of training."""
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecenv._types import PathLike
+from vecenv.serialize._checkpoint import environments
+from vecenv.serialize._checkpoint.layers import wrap
+from vecenv.serialize._checkpoint.pipeline import Pipeline
+from vecenv.serialize._play.loading import vectorized
+from vecenv.serialize._play.pipeline import missing_from
+from vecenv.serialize._play.reading import Statistics, read_agent
+from vecenv.wrappers._layer import chain
+
+
+def make_eval_env(
+    source: BaseAlgorithm | VecEnv | PathLike, venv: VecEnv | gym.Env | None = None, *, statistics: Statistics = None
+) -> VecEnv:
+    """Wrap `venv` in the training layers, with frozen copies of the statistics, and raw rewards.
+
+    :param source: a model, its training environment, or a saved agent.
+    :param venv: the bare environment. The default is one like that of training, built from its id and wrappers.
+    :param statistics: for a saved agent, the statistics file to use, or False for none.
+    :return: an environment for `EvalCallback` and `evaluate_policy`.
+    :raises ValueError: if `venv` does not fit the layers, or is needed because the environment cannot be built.
+    """
+    layered = vectorized(venv)
+    if isinstance(source, BaseAlgorithm | VecEnv):
+        training_env = source.get_env() if isinstance(source, BaseAlgorithm) else source
+        if training_env is None:
+            raise ValueError("The model has no environment whose layers could be mirrored. Pass its checkpoint's path.")
+        if statistics is not None:
+            raise ValueError("statistics= is for a saved agent. A model in memory has its own.")
+        pipeline, environment = Pipeline.of(chain(training_env)), environments.description_of(training_env)
+    else:
+        agent = read_agent(source, layered, statistics)
+        agent.warn_of_notes(layered)
+        pipeline, environment = agent.pipeline, agent.environment
+    layered = layered or vectorized(Monitor(environments.build_env(environment, source)))
+    return wrap(layered, missing_from(pipeline, layered), for_evaluation=True)

@@ -1,0 +1,151 @@
+"""Loading: to play, to train on, or the statistics alone."""
+
+import inspect
+import io
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import VectorizedActionNoise
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecenv._backends.dummy_vec_env import DummyVecEnv
+from vecenv._backends.native.vec_env import as_vec_env
+from vecenv._engine.restarts import seed_for_life
+from vecenv._errors import warn
+from vecenv._files import as_path
+from vecenv._types import PathLike
+from vecenv.serialize._checkpoint import algorithms, environments, replay_buffers
+from vecenv.serialize._checkpoint.agent import Agent, read_checkpoint
+from vecenv.serialize._checkpoint.spaces import shape_of
+from vecenv.serialize._legacy import discovery
+from vecenv.serialize._legacy.foreign import read_settings
+from vecenv.serialize._play.normalize_policy import NormalizePolicy, policy_of
+from vecenv.serialize._play.pipeline import for_training
+from vecenv.serialize._play.reading import Statistics, read_agent
+from vecenv.wrappers._layer import chain
+from vecenv.wrappers._vec_normalize import VecNormalize, attach, is_normalized
+
+
+def vectorized(venv: Any) -> Any:
+    venv = as_vec_env(venv)
+    if venv is not None and not isinstance(venv, VecEnv | gym.Env):
+        raise TypeError(f"venv must be a VecEnv or a Gymnasium environment, not {venv!r}.")
+    return DummyVecEnv([lambda: venv]) if isinstance(venv, gym.Env) else venv
+
+
+def load_policy(
+    policy_type: str | type,
+    policy_path: PathLike,
+    venv: VecEnv | gym.Env | None = None,
+    *,
+    statistics: Statistics = None,
+    device: str = "cpu",
+    custom_objects: dict[str, Any] | None = None,
+) -> NormalizePolicy:
+    """Load a saved agent to play. The result also works as a context manager.
+
+    An SB3 archive holds pickled code, so load only one that you trust.
+
+    :param policy_type: "auto", or the algorithm that you expect: "ppo", "sac", ...
+    :param policy_path: a folder, or the model file in it.
+    :param venv: the environment to play. The policy applies only the layers that this lacks.
+    :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
+    :param custom_objects: stand-ins for what another Python pickled, such as `{"policy_kwargs": ...}`.
+    :return: a policy whose `predict` takes the observations of `venv`, or of the bare environment.
+    :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
+    """
+    venv = vectorized(venv)
+    agent = read_agent(policy_path, venv, statistics, custom_objects=custom_objects)
+    algorithms.check_type(policy_type, agent.algorithm, policy_path)
+    return policy_of(agent, venv, device)
+
+
+def load_model(
+    path: PathLike,
+    venv: VecEnv | gym.Env,
+    *,
+    replay_buffer: bool | None = None,
+    algorithm: type[BaseAlgorithm] | None = None,
+    statistics: Statistics = None,
+    **kwargs: Any,
+) -> Any:
+    """Load a model to train on, with its layers rebuilt around `venv`, which may be of any size.
+
+    Go on with `model.learn(n, reset_num_timesteps=False)`. A seeded run starts episodes that it has not seen.
+
+    :param venv: the bare environment, inside any layers of your own. Those are moved to their places in training.
+    :param replay_buffer: whether to load the saved buffer too. The default leaves it, and warns if there is one.
+    :param algorithm: the class to load as. The default is the class that was saved, if that can be imported.
+    :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
+    :param kwargs: for SB3's `load`, such as `device` or `custom_objects`.
+    :return: the model. Its `get_env()` is `venv` with the layers around it.
+    :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
+    """
+    venv = vectorized(venv)
+    supplied = dict(kwargs.pop("custom_objects", None) or {})
+    agent = read_agent(path, venv, statistics, bool(replay_buffer), supplied)
+    if not agent.trainable:
+        raise ValueError(f"{path} is from {agent.layout}, which can be played but not trained on. Use load_policy.")
+    if replay_buffer and agent.replay_buffer is None:
+        raise FileNotFoundError(f"{path} has no replay buffer. Save with replay_buffer=True, or resume without it.")
+    kind = algorithm or _saved_class(agent, path)
+    algorithms.check_type(kind, agent.algorithm, path)
+    layered = for_training(agent.pipeline, venv)
+    agent.warn_of_notes(venv)
+    gives, takes = layered.observation_space, agent.archive.space("observation_space")
+    if gives != takes and shape_of(gives) == shape_of(takes) and "observation_space" not in supplied:
+        warn(f"{path} was trained on observations from {takes}, and goes on with those of venv, {gives}.")
+        supplied["observation_space"] = gives
+    seed = vars(chain(venv)[0]).get("_seeds", [None])[0]
+    model = kind.load(io.BytesIO(agent.archive.modernized()), env=layered, custom_objects=supplied, **kwargs)
+    seed = seed if model.seed is None else model.seed
+    if seed is not None and model.num_timesteps and "seed" not in kwargs:
+        layered.seed(seed_for_life(abs(seed), model.num_timesteps, 0))
+    if isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != model.n_envs:
+        model.action_noise = model.action_noise.base_noise  # learn() vectorizes it again
+    if replay_buffer:
+        replay_buffers.restore(model, agent.replay_buffer)
+        replay_buffers.end_episodes(vars(model)["replay_buffer"])
+    elif replay_buffer is None and agent.buffer_file and hasattr(model, "replay_buffer"):
+        warn(f"{agent.buffer_file} is not loaded, so training goes on with an empty buffer. Pass replay_buffer=True.")
+    return model
+
+
+def _saved_class(agent: Agent, path: PathLike) -> Any:
+    if name := agent.algorithm_class:
+        kind = environments.find_class(name, BaseAlgorithm)
+        with suppress(TypeError):  # SB3's `load` calls the constructor like this
+            inspect.signature(kind).bind(policy=None, env=None, device=None, _init_setup_model=False)
+            return kind
+    stock = algorithms.class_of(agent.algorithm, path)
+    if name:
+        warn(f"{path} was trained by {name}, which cannot be loaded here, so it is a plain {stock.__name__} now.")
+    return stock
+
+
+def load_vec_normalize(root_dir: PathLike, venv: VecEnv) -> VecNormalize:
+    """Wrap `venv` in a frozen `VecNormalize` with the saved statistics. No code in the files is run.
+
+    :param root_dir: a folder of any known layout, the model file in it, or the statistics file itself.
+    :raises FileNotFoundError: if there are no statistics.
+    """
+    venv = vectorized(venv)
+    if is_normalized(venv):
+        raise ValueError("venv is already normalized, and would be normalized twice. Pass it without its VecNormalize.")
+    path = discovery.resolve(as_path(root_dir))
+    if folder := discovery.checkpoint_folder(path):
+        saved = max(read_checkpoint(folder).pipeline.normalizers, key=lambda each: each.affects_policy, default=None)
+    else:
+        notes: list[str] = []
+        file = None if path.is_dir() else path
+        named = file if file and (discovery.is_statistics(file) or discovery.holds_statistics(file)) else None
+        saved = read_settings(path.parent if file else path, file, named, notes)[1]
+        for note in notes:
+            warn(note)
+    if saved is None:
+        raise FileNotFoundError(
+            f"{path} has no statistics: no vec_normalize.pkl, vecnormalize.pkl, normalize.pkl or obs_rms.pkl."
+        )
+    return attach({**saved.state, "training": False}, venv, saved.source)

@@ -1,0 +1,173 @@
+"""A policy that takes the bare environment's observations."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.utils import is_vectorized_observation
+
+from vecenv._batches import by_key, map_arrays
+from vecenv._errors import warn
+from vecenv._policies.gate import Gate
+from vecenv._policies.policy import RecurrentState
+from vecenv._types import Observations, PathLike
+from vecenv.serialize._checkpoint.agent import Agent
+from vecenv.serialize._checkpoint.layers import transform_of
+from vecenv.serialize._checkpoint.pipeline import training_chain
+from vecenv.serialize._checkpoint.spaces import shape_of
+from vecenv.serialize._play.pipeline import stand_in
+from vecenv.serialize._play.reading import Statistics, read_agent
+from vecenv.wrappers._layer import is_layer
+from vecenv.wrappers._transforms.base import State, Transform, initial_states
+from vecenv.wrappers._transforms.normalize import Normalize
+
+_USAGE = "Call: action, state = policy.predict(observation, state, episode_start)."
+
+
+class NormalizePolicy:
+    """Applies the layers used in training, and then `policy`. It never updates statistics.
+
+    :param policy: any SB3 model or policy.
+    :param vec_normalize: the `VecNormalize`, or the outermost layer. All the layers beneath it are
+        applied too, as are those around it in the model's own environment.
+    """
+
+    def __init__(self, policy: Any, vec_normalize: sb3.VecEnv | None = None) -> None:
+        members = training_chain(policy, vec_normalize)
+        self.policy = policy
+        #: The spaces of the bare environment.
+        self.observation_space: spaces.Space = members[0].observation_space
+        self.action_space: spaces.Space = getattr(policy, "action_space", members[-1].action_space)
+        self._transforms: list[Transform] = []
+        for layer in filter(is_layer, members):
+            transform = Normalize.of(layer) or transform_of(layer)  # even a subclass's formula can be called here
+            if transform.replayable:
+                self._transforms += [transform] * (transform.affects_policy or isinstance(transform, Normalize))
+            elif self.vec_normalize:
+                raise ValueError(
+                    f"{transform} lies between VecNormalize and the policy, and cannot be replayed. "
+                    "Use the policy itself, on an environment that has all the layers."
+                )
+            else:
+                warn(f"{transform} cannot be replayed, so predict() must be given the observations that it returns.")
+                self._transforms, self.observation_space = [], layer.observation_space
+        #: With no rows: they only give the shapes.
+        self._blanks = initial_states(self._transforms, self.observation_space, 0)
+        self._exploration_rate = 0.0
+        self._lean = Gate()
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: str = "cpu",
+        statistics: Statistics = None,
+        custom_objects: dict[str, Any] | None = None,
+    ) -> "NormalizePolicy":
+        """Load a checkpoint, or any other known layout. The arguments are those of `load_policy`."""
+        return policy_of(read_agent(path, None, statistics, custom_objects=custom_objects), None, device)
+
+    @property
+    def vec_normalize(self) -> sb3.VecNormalize | None:
+        """The normalizer whose statistics are applied, if there is one."""
+        return next((each.layer for each in self._transforms if isinstance(each, Normalize)), None)
+
+    def predict(
+        self,
+        observation: Observations,
+        state: RecurrentState = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        **kwargs: Any,
+    ) -> tuple[np.ndarray, RecurrentState]:
+        """Return the action for one observation or a batch, and the state to pass to the next call.
+
+        :param state: frame histories, and then any recurrent state, each with the environments on axis 1.
+        :param episode_start: for each row, whether it is the first of its episode. A stacking policy needs it.
+        :param kwargs: for the policy, such as `action_masks`.
+        :raises ValueError: if the observation has another shape, or a stacking policy lacks what it needs.
+        """
+        batched = True
+        histories: list[State] = []
+        if episode_start is not None:
+            episode_start = np.asarray(episode_start, np.bool_).reshape(-1)
+        if self._transforms:
+            observation, batched = self._as_batch(observation)
+            histories, starts = self._blanks, []
+            if any(histories):
+                histories, state = self._split_state(observation, state, episode_start)
+                starts = episode_start.nonzero()[0].tolist()
+            for transform, history in zip(self._transforms, histories):
+                observation = transform.step(observation, history, starts, {})
+        predict = self._lean.predictor(self.policy.predict, deterministic)
+        actions, state = predict(observation, state, episode_start, deterministic, **kwargs)
+        if not deterministic and self._exploration_rate and np.random.rand() < self._exploration_rate:
+            # DQN explores in the algorithm, which a loaded policy no longer has around it.
+            actions = np.reshape([self.action_space.sample() for _ in range(actions.size)], actions.shape)
+        return actions if batched else actions[0, ...], (*itertools.chain(*histories), *(state or ())) or None
+
+    def __enter__(self) -> "NormalizePolicy":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """There is nothing to release, and a `venv` given to `load_policy` stays open."""
+
+    def _as_batch(self, observation: Observations) -> tuple[Observations, bool]:
+        """Cast as the backend does in training, and add the batch axis if it is missing."""
+        space = self.observation_space
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("predict() was given the (observation, info) pair of reset(). Pass the observation alone.")
+        if type(observation) is np.ndarray and type(space) is spaces.Box and observation.shape == space.shape:
+            return np.asarray(observation, space.dtype)[None], False
+        try:
+            if isinstance(space, spaces.Dict):
+                arrays: Observations = {
+                    key: np.asarray(observation[key], part.dtype) for key, part in space.spaces.items()
+                }
+            else:
+                arrays = np.asarray(observation, space.dtype)
+            batched = is_vectorized_observation(arrays, space)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"predict() takes the bare environment's observations, of shape {shape_of(space)} or a batch of those, "
+                f"but got {map_arrays(np.shape, observation)}. If your environment already has some of the layers, "
+                "pass it to load_policy as venv."
+            ) from error
+        return arrays if batched else map_arrays(lambda array: array[None], arrays), batched
+
+    def _split_state(
+        self, batch: Observations, state: RecurrentState, episode_start: np.ndarray | None
+    ) -> tuple[list[State], RecurrentState]:
+        """Return copies of the layers' part of `state`, and the policy's own part."""
+        n_rows = len(next(iter(by_key(batch).values())))
+        if episode_start is None or len(episode_start) != n_rows:
+            raise ValueError(
+                f"This policy stacks frames, so it needs episode_start: for each of the {n_rows} observations, "
+                f"whether it is the first of its episode. {_USAGE}"
+            )
+        shapes = [(len(blank), n_rows, *blank.shape[2:]) for blanks in self._blanks for blank in blanks]
+        if state is None:
+            if not episode_start.all():
+                raise ValueError(
+                    f"This policy stacks frames, so in mid-episode it needs the state it last returned. {_USAGE}"
+                )
+            state = tuple(map(np.zeros, shapes))
+        if [np.shape(part) for part in state[: len(shapes)]] != shapes:
+            raise ValueError(f"state is not what this policy returned for {n_rows} environments. {_USAGE}")
+        parts = iter(state)
+        histories = [[np.array(next(parts), blank.dtype) for blank in blanks] for blanks in self._blanks]
+        return histories, tuple(parts) or None
+
+
+def policy_of(agent: Agent, venv: sb3.VecEnv | None, device: str) -> NormalizePolicy:
+    """Build a saved agent's policy, with the layers that `venv` lacks."""
+    layers = stand_in(agent.pipeline, venv)
+    agent.warn_of_notes(venv)
+    policy = NormalizePolicy(agent.archive.policy(device), layers)
+    policy._exploration_rate = agent.archive.data.get("exploration_rate", 0.0)  # noqa: SLF001
+    if policy.vec_normalize:
+        policy.vec_normalize.training = False
+    return policy

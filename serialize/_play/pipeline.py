@@ -1,0 +1,126 @@
+"""Builds a recorded pipeline again, around an environment that may have some of its layers already."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import vec_env as sb3
+
+from vecenv._errors import warn
+from vecenv.serialize._checkpoint.layers import Custom, Passive, layer_name, transform_of, wrap
+from vecenv.serialize._checkpoint.pipeline import Pipeline
+from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
+from vecenv.wrappers import VecEpisodeHooks
+from vecenv.wrappers._layer import chain, is_layer
+from vecenv.wrappers._transforms.base import Transform
+from vecenv.wrappers._transforms.normalize import Normalize
+
+
+def missing_from(pipeline: Pipeline, venv: sb3.VecEnv) -> list[Transform]:
+    """Return the layers that `venv` does not have yet, or raise if it cannot be completed."""
+    members = chain(venv)
+    # What was settled in training holds: that a layer changes something, or that the user said to ignore it.
+    settled = [t for t in pipeline.transforms if isinstance(t, Custom) or (isinstance(t, Passive) and t.ignored)]
+    given = [
+        (each, next((t for t in settled if t.describes(each)), None) or transform_of(each)) for each in members[1:]
+    ]
+    present = [(layer, t) for layer, t in given if t.affects_policy]
+    needed = [t for t in pipeline.transforms if t.affects_policy]
+    customs = [position for position, t in enumerate(needed) if not t.replayable]
+    # Only a layer that cannot be rebuilt is a reason to bring the normalizer beneath it along.
+    supplied = needed[: customs[-1] + 1] if customs else []
+    normalizers = {str(t) for layer, t in present if isinstance(layer, sb3.VecNormalize) and layer.norm_obs}
+    if normalizers - set(map(str, supplied)):
+        harm = "normalize twice" if any(t.affects_policy for t in pipeline.normalizers) else "differ from training"
+        raise ValueError(
+            f"venv is already normalized, and using it would {harm}. Pass the environment without its VecNormalize."
+        )
+    # Wrappers that training did not have count as part of the environment, if they lie innermost.
+    bare = members[0]
+    while present and not present[0][1].replayable and [present[0][1]] != needed[:1]:
+        bare = present.pop(0)[0]
+    if [t for _, t in present] != needed[: len(present)]:
+        has = " -> ".join(["environment", *(str(t) for _, t in present)])
+        raise ValueError(
+            f"The layers of venv ({has}) are not the first of those used in training ({pipeline}), or have other "
+            "settings or statistics. Pass the bare environment."
+        )
+    if len(present) < len(supplied):
+        raise _needs_venv(pipeline, supplied[-1])
+    _check_shape("observations", bare.observation_space, pipeline.observation_space)
+    _check_shape("actions", venv.action_space, pipeline.action_space)
+    _check_bounds(venv.action_space, pipeline.action_space)
+    start = next(i for i, t in enumerate(pipeline.transforms) if t is needed[len(present) - 1]) + 1 if present else 0
+    return pipeline.transforms[start:]
+
+
+def stand_in(pipeline: Pipeline, venv: sb3.VecEnv | None = None) -> sb3.VecEnv:
+    """Build, around nothing but spaces, the layers that a policy must apply to play `venv` (default: all)."""
+    if venv is not None:
+        space, transforms = venv.observation_space, missing_from(pipeline, venv)
+    elif customs := [t for t in pipeline.transforms if not t.replayable]:
+        raise _needs_venv(pipeline, customs[-1])
+    else:
+        space, transforms = pipeline.observation_space, pipeline.transforms
+    own = [t for t in pipeline.transforms if isinstance(t, Passive) and not (t.library_class or t.ignored)]
+    if absent := [t.name for t in own if not any(map(t.describes, chain(venv)))]:
+        warn(
+            f"Training used {', '.join(absent)}, which was not seen to change observations or actions, so the "
+            "policy plays without it. If it does change them, pass a venv that has it."
+        )
+    return wrap(SpacesOnly(space, pipeline.action_space), [t for t in transforms if t.affects_policy])
+
+
+def for_training(pipeline: Pipeline, venv: sb3.VecEnv) -> sb3.VecEnv:
+    """Complete `venv` so that every layer has its place. Those that cannot be rebuilt and are absent are named."""
+    own = [t.name for t in pipeline.transforms if isinstance(t, Passive) and t.library_class in (None, VecEpisodeHooks)]
+    missing = missing_from(pipeline, venv)
+    # The user's outermost layers come off, and go back on where training had them.
+    peeled: list[Any] = []
+    while is_layer(venv) and layer_name(venv) in own and layer_name(venv) in map(str, missing):
+        peeled.append(venv)
+        venv = venv.venv
+    for transform in missing:
+        if peeled and layer_name(peeled[-1]) == str(transform):
+            layer = peeled.pop()
+            layer.venv, layer.observation_space, venv = venv, venv.observation_space, layer
+        else:
+            venv = wrap(venv, [transform])
+    has = [str(transform_of(layer, own)) for layer in chain(venv)[1:]]
+    had = [str(t) for t in pipeline.transforms if str(t) in own or not isinstance(t, Passive)]
+    absent = [name for name in own if name not in [*has, *map(layer_name, peeled)]]
+    if peeled or (
+        set(own) & set(has) and [name for name in has if name in had] != [name for name in had if name in has]
+    ):
+        raise ValueError(f"The layers of venv are not in the order of training: {' -> '.join(had)}. Reorder them.")
+    if absent:
+        warn(f"Training used {', '.join(absent)}, which venv lacks. To train on as before, put that around venv.")
+    for subclass in filter(None, (t.subclass for t in missing if isinstance(t, Normalize))):
+        warn(f"Training used {subclass}, and goes on with a plain VecNormalize. resumable_learn keeps subclasses.")
+    return venv
+
+
+def _needs_venv(pipeline: Pipeline, custom: Transform) -> ValueError:
+    return ValueError(
+        f"Training used {custom}, a layer that may change observations or actions and cannot be replayed, so "
+        f"venv must supply it. Pass a venv that has the layers up to and including it: {pipeline}. If it only serves "
+        f"training, save with ignore_layers=[{custom}]."
+    )
+
+
+def _check_shape(what: str, given: spaces.Space, trained: spaces.Space) -> None:
+    if shape_of(trained) is not None and shape_of(given) != shape_of(trained):
+        raise ValueError(
+            f"venv has {what} of shape {shape_of(given)}, but training had {shape_of(trained)}. "
+            "Pass the environment that was trained on, with the wrappers that it had."
+        )
+
+
+def _check_bounds(given: spaces.Space, trained: spaces.Space) -> None:
+    if isinstance(given, spaces.Box) and isinstance(trained, spaces.Box):
+        ours, theirs = ([space.low, space.high] for space in (given, trained))
+        if not np.allclose(ours, theirs):
+            raise ValueError(
+                f"venv takes actions from {given.low} to {given.high}, but training had {trained.low} to "
+                f"{trained.high}. Give it the wrappers that training had, such as RescaleAction."
+            )

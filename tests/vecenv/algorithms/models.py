@@ -1,0 +1,79 @@
+"""Small models, and their comparison with stock SB3's."""
+
+import copy
+import random
+from functools import partial
+
+import numpy as np
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.monitor import Monitor
+
+import vecenv
+from tests.envs import CONTINUOUS, DICT, IMAGE, VECTOR, Sampled
+from tests.oracle import assert_same
+from vecenv.rollout import LeanOnPolicyMixin
+
+ON_POLICY, OFF_POLICY = {"n_steps": 12}, {"learning_starts": 10, "buffer_size": 100, "batch_size": 5, "train_freq": 2}
+SETTINGS = {"PPO": {**ON_POLICY, "batch_size": 5, "n_epochs": 2}, "A2C": {"n_steps": 4}, "TRPO": ON_POLICY}
+SETTINGS |= {"MaskablePPO": SETTINGS["PPO"], "RecurrentPPO": SETTINGS["PPO"]}
+DISCRETE = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.MultiBinary(3)]
+ACTIONS = {"PPO": [CONTINUOUS, *DISCRETE], "A2C": [CONTINUOUS, *DISCRETE], "DQN": DISCRETE[:1]}
+ACTIONS |= {name: [CONTINUOUS] for name in ("SAC", "TD3", "DDPG")}
+
+
+class Recorder(KVWriter):
+    def __init__(self):
+        self.rows = []
+
+    def write(self, values, excluded, step=0):
+        self.rows.append({key: value for key, value in values.items() if not key.startswith("time/")})
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.detach().numpy().copy() if isinstance(value, torch.Tensor) else value
+
+
+def outcome(model):
+    buffer = getattr(model, "rollout_buffer", None) or model.replay_buffer
+    model.logger.dump()
+    return {
+        "weights and optimizers": plain(model.get_parameters()),
+        "buffer": {name: value for name, value in vars(buffer).items() if isinstance(value, np.ndarray | dict | int)},
+        "logs": model.logger.output_formats[0].rows,
+        "generators": plain([torch.get_rng_state(), np.random.get_state(), random.getstate()]),
+    }
+
+
+def classes(name):
+    if hasattr(sb3, name):
+        return getattr(sb3, name), getattr(vecenv, name)
+    return (stock := getattr(sb3_contrib, name)), type(name, (LeanOnPolicyMixin, stock), {})
+
+
+def build(kind, env_fn=None, n_envs=2, backend=sb3.common.vec_env.DummyVecEnv, policy=None, **options):
+    env_fn = env_fn or partial(Sampled, VECTOR, ACTIONS.get(kind.__name__, DISCRETE)[0])
+    venv = backend([lambda: Monitor(env_fn())] * n_envs)
+    space = venv.observation_space
+    policy = policy or ("MultiInputPolicy" if space == DICT else "CnnPolicy" if space == IMAGE else "MlpPolicy")
+    options = {**SETTINGS.get(kind.__name__, OFF_POLICY), "policy_kwargs": {"net_arch": [9]}, **copy.deepcopy(options)}
+    model = kind(policy, venv, seed=1, device="cpu", **options)
+    model.set_logger(Logger(None, [Recorder()]))
+    return model
+
+
+def assert_like_stock(name, script=lambda model: model.learn(48), backend=vecenv.DummyVecEnv, **options):
+    """Run `script` on SB3's class and on ours. It returns the model, or anything else to compare."""
+    results = []
+    for kind, vec_env_cls in zip(classes(name), (sb3.common.vec_env.DummyVecEnv, backend)):
+        model = build(kind, backend=vec_env_cls, **options)
+        returned = script(model)
+        results.append([outcome(model), None if returned is model else plain(returned)])
+    assert_same(results[1], results[0])

@@ -1,0 +1,24 @@
+"""Action masks for MaskablePPO, sent along with each step where that cannot change them."""
+
+from collections.abc import Generator
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecenv._backends.backend import Backend, results_with_steps
+from vecenv._policies.gate import report
+from vecenv.wrappers._hooks.read_only import is_read_only, only_steps
+
+
+def masks_for_steps(venv: VecEnv, callback: BaseCallback, n_steps: int) -> Generator[np.ndarray, None, None]:
+    """Yield the masks for each of `n_steps` steps. Each environment is asked once for each, as in sb3-contrib."""
+    backend = venv.unwrapped
+    if isinstance(backend, Backend):
+        if is_read_only(callback, venv) and only_steps(venv):
+            for masks in results_with_steps(backend, "action_masks", n_steps):
+                yield np.stack(masks)
+            return
+        report("action masks", "a callback or a layer could change them between two steps")
+    for _ in range(n_steps):
+        yield np.stack(venv.env_method("action_masks"))

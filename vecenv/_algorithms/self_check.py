@@ -1,0 +1,58 @@
+"""Trains a tiny model twice, to find out whether the lean code gives the bits of this SB3 and this torch."""
+
+import inspect
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.logger import Logger
+
+from vecenv._policies.gate import self_check, small_space
+
+_ON_POLICY = {"n_steps": 6, "batch_size": 3, "n_epochs": 1, "ent_coef": 0.01}
+_OFF_POLICY = {"learning_starts": 6, "batch_size": 3, "buffer_size": 16, "train_freq": 2}
+
+
+class _TinyEnv(gym.Env):
+    """Its episodes end in both ways within a few steps."""
+
+    def __init__(self, action_space: gym.Space) -> None:
+        self.observation_space, self.action_space = gym.spaces.Box(-9, 9, (3,)), action_space
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        return self.np_random.random(3, np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self._steps += 1
+        return self.reset()[0], float(np.sum(action)), self._steps % 5 == 0, self._steps % 4 == 0, {}
+
+    def action_masks(self) -> np.ndarray:
+        size = gym.spaces.flatdim(self.action_space) * (1 + isinstance(self.action_space, gym.spaces.MultiBinary))
+        return np.arange(size) != self._steps % size
+
+
+@self_check
+def check_training(mixin: type, stock: type, action_kind: type[gym.Space]) -> bool:
+    """`stock` ends with the same weights and generator state with `mixin` as without."""
+    accepted = inspect.signature(stock).parameters
+    settings = {k: v for k, v in (_OFF_POLICY if "train_freq" in accepted else _ON_POLICY).items() if k in accepted}
+    results = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for kind in (stock, type(stock.__name__, (mixin, stock), {})):
+            # Seeded by hand: SB3's `seed` would also reseed the generators of every GPU.
+            torch.default_generator.manual_seed(0)
+            np.random.seed(0)
+            env = _TinyEnv(small_space(action_kind))
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            model = kind("MlpPolicy", env, policy_kwargs={"net_arch": [7]}, device="cpu", **settings)
+            model.set_logger(Logger(None, []))
+            model.learn(12)
+            tensors = [*model.policy.state_dict().values(), torch.get_rng_state()]
+            results.append([tensor.numpy().tobytes() for tensor in tensors])
+    return results[0] == results[1]

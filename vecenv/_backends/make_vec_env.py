@@ -1,0 +1,135 @@
+"""One call from an environment's name to a vector environment."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import gymnasium as gym
+from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecenv._backends.auto import auto_backend
+from vecenv._backends.backend import Backend
+from vecenv._backends.dummy_vec_env import DummyVecEnv
+from vecenv._backends.native.atari import atari_engine
+from vecenv._backends.native.vec_env import NativeVecEnv, write_monitor_files
+from vecenv._engine.description import plain_arguments
+from vecenv._engine.recipe import Recipe, Wrapper
+from vecenv._lazy import require
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    _VecEnv = TypeVar("_VecEnv", bound=VecEnv, default=Backend)
+
+
+def make_vec_env(
+    env_id: str | Callable[..., gym.Env],
+    n_envs: int = 1,
+    seed: int | None = None,
+    start_index: int = 0,
+    monitor_dir: str | None = None,
+    wrapper_class: Callable[[gym.Env], gym.Env] | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    vec_env_cls: "Callable[..., _VecEnv] | Literal['auto', 'envpool'] | None" = None,
+    vec_env_kwargs: dict[str, Any] | None = None,
+    monitor_kwargs: dict[str, Any] | None = None,
+    wrapper_kwargs: dict[str, Any] | None = None,
+    *,
+    in_evaluation: bool = False,
+    train_wrappers: Sequence[Wrapper] = (),
+    eval_wrappers: Sequence[Wrapper] = (),
+) -> "_VecEnv":
+    """Build `n_envs` monitored environments. The positional arguments are those of SB3's function.
+
+    :param env_id: a Gymnasium id, or a factory. A factory with an `in_evaluation` parameter is given that.
+    :param env_kwargs: for the factory. Each environment gets a copy of its own.
+    :param vec_env_cls: a backend (default `DummyVecEnv`), or "auto" for the one that should be fastest.
+        On Linux, "auto" times a few steps in a forked copy of environment 0. Name a backend to avoid that.
+        "envpool" uses EnvPool's own implementation of `env_id`, which takes no wrappers.
+    :param in_evaluation: whether this is the evaluation environment of the recipe.
+    :param train_wrappers: applied after `wrapper_class`, in order, unless `in_evaluation`.
+    :param eval_wrappers: applied after `wrapper_class`, in order, if `in_evaluation`.
+    :return: the backend, seeded with `seed` for its next `reset()`.
+    """
+    if n_envs < 1:
+        raise ValueError(f"n_envs must be at least 1, not {n_envs}.")
+    if vec_env_cls == "envpool":
+        if wrapper_class or (eval_wrappers if in_evaluation else train_wrappers):
+            raise ValueError('EnvPool\'s environments are C++ code, and take no wrappers. Use a layer, or "auto".')
+        envpool = require("envpool", "envpool", 'vec_env_cls="envpool"')
+        if env_id not in envpool.list_all_envs():
+            raise ValueError(f'EnvPool has no {env_id!r}; envpool.list_all_envs() lists what it has. Use "auto".')
+        pool = envpool.make_gymnasium(env_id, num_envs=n_envs, **(env_kwargs or {}), **(vec_env_kwargs or {}))
+        native = _native(pool, str(env_id), seed, start_index, monitor_dir, monitor_kwargs)
+        vars(native)["_description"] = {
+            "id": env_id,
+            "module": None,
+            "kwargs": plain_arguments(env_kwargs or {}),
+            "wrappers": [],
+        }
+        return native
+    build: Any = auto_backend if vec_env_cls == "auto" else vec_env_cls or DummyVecEnv
+    if isinstance(build, str):
+        raise ValueError(
+            f'vec_env_cls must be a class such as SubprocVecEnv, "auto" or "envpool", not {vec_env_cls!r}.'
+        )
+    wrappers: list[tuple[Wrapper, dict[str, Any]]] = [(wrapper_class, wrapper_kwargs or {})] if wrapper_class else []
+    wrappers += [(wrapper, {}) for wrapper in (eval_wrappers if in_evaluation else train_wrappers)]
+    env_fns = [
+        Recipe(
+            env_id, env_kwargs or {}, rank, seed, in_evaluation, Monitor, monitor_dir, monitor_kwargs or {}, wrappers
+        )
+        for rank in range(start_index, start_index + n_envs)
+    ]
+    venv = build(env_fns, **(vec_env_kwargs or {}))
+    venv.seed(seed)
+    return venv
+
+
+def make_atari_env(
+    env_id: str | Callable[..., gym.Env],
+    n_envs: int = 1,
+    seed: int | None = None,
+    start_index: int = 0,
+    monitor_dir: str | None = None,
+    wrapper_kwargs: dict[str, Any] | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    vec_env_cls: "Callable[..., _VecEnv] | Literal['auto', 'ale', 'envpool'] | None" = None,
+    vec_env_kwargs: dict[str, Any] | None = None,
+    monitor_kwargs: dict[str, Any] | None = None,
+) -> "_VecEnv":
+    """Build Atari games with SB3's preprocessing. The arguments are those of SB3's function. Needs the extra `atari`.
+
+    Observations are gray frames of shape (84, 84, 1). The logs get whole games, with their raw rewards.
+
+    :param wrapper_kwargs: for SB3's `AtariWrapper`.
+    :param vec_env_cls: a backend or "auto", which give SB3's numbers. Or "ale" or "envpool", which do the same
+        preprocessing in C++, faster and with other numbers.
+    :return: the backend, seeded with `seed` for its next `reset()`.
+    """
+    if isinstance(env_id, str) and env_id not in gym.registry:
+        require("ale_py", "atari", "make_atari_env")  # which registers the games
+    if vec_env_cls in ("ale", "envpool"):
+        if not isinstance(env_id, str) or n_envs < 1:
+            raise ValueError(f"vec_env_cls={vec_env_cls!r} needs the id of a game, and n_envs of at least 1.")
+        settings = wrapper_kwargs or {}, env_kwargs or {}
+        engine = atari_engine(str(vec_env_cls), env_id, n_envs, *settings, **(vec_env_kwargs or {}))
+        return _native(engine, env_id, seed, start_index, monitor_dir, monitor_kwargs)
+    backend: Any = vec_env_cls
+    return make_vec_env(
+        env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, env_kwargs, backend, vec_env_kwargs,
+        monitor_kwargs, wrapper_kwargs,
+    )  # fmt: skip
+
+
+def _native(
+    envs: Any, env_id: str, seed: int | None, start_index: int, folder: str | None, monitor_kwargs: object
+) -> Any:
+    if monitor_kwargs:
+        raise ValueError("Native environments have no Monitor around them, so they take no monitor_kwargs.")
+    venv = NativeVecEnv(envs)
+    if folder is not None:
+        write_monitor_files(venv, folder, start_index, env_id)
+    venv.seed(seed)
+    return venv

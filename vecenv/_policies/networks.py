@@ -1,0 +1,86 @@
+"""Turns layers into plain functions. A call of a module costs as much as a small layer's arithmetic."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from torch import Tensor, nn
+
+from vecenv._policies import internals
+from vecenv._policies.structure import ELEMENTWISE, Layers, Network, OwnModule
+
+#: A batch of observations: a tensor, or a dict of tensors.
+TensorObs = Any
+Forward = Callable[[TensorObs], Tensor]
+
+_linear = nn.functional.linear
+_FUNCTIONS: dict[type, Forward] = {nn.Tanh: torch.tanh, nn.ReLU: torch.relu}
+
+
+class Compiler:
+    """Makes the functions of one policy. They read the modules' current parameters at every call."""
+
+    def __init__(self) -> None:
+        #: Whether some function runs the user's code, whose calls must then keep SB3's order.
+        self.runs_user_code = False
+        #: The shapes of the linear layers' weights, or None if another kind of layer multiplies matrices too.
+        self.weights: list[torch.Size] | None = []
+
+    def function(self, layers: Layers) -> Forward:
+        """Return what applies `layers` one after another."""
+        return _in_turn([*map(self._step, layers)])
+
+    def features(self, network: Network) -> Forward:
+        """Return what the network's `extract_features` does."""
+        model = network.model
+        return _in_turn([_preprocessor(model, model.observation_space), *map(self._step, network.features)])
+
+    def whole(self, network: Network) -> Forward:
+        """Return the function from observations to the output of the network's only head."""
+        return _in_turn([self.features(network), *map(self._step, network.body + network.heads[0])])
+
+    def _step(self, layer: nn.Module | OwnModule | dict[str, Layers]) -> Forward:
+        if isinstance(layer, OwnModule):
+            self.runs_user_code, self.weights = True, None
+            return layer.module
+        if isinstance(layer, dict):
+            parts = {key: self.function(part) for key, part in layer.items()}
+            return lambda batch: torch.cat([part(batch[key]) for key, part in parts.items()], 1)
+        if isinstance(layer, nn.Linear):
+            table = internals.own_parameters(layer)
+            if self.weights is not None:
+                self.weights.append(layer.weight.shape)
+            return lambda x: _linear(x, table["weight"], table["bias"])
+        if type(layer) not in ELEMENTWISE:
+            self.weights = None
+        return _FUNCTIONS.get(type(layer), layer.forward)
+
+
+def _in_turn(steps: Sequence[Forward]) -> Forward:
+    def forward(x: TensorObs) -> Tensor:
+        for step in steps:
+            x = step(x)
+        return x
+
+    return steps[0] if len(steps) == 1 else forward
+
+
+def _preprocessor(model: BaseModel, space: spaces.Space) -> Callable[[TensorObs], TensorObs]:
+    """SB3's `preprocess_obs`, which would scan an image's bounds at every call."""
+    if isinstance(space, spaces.Dict):
+        parts = {key: _preprocessor(model, part) for key, part in space.spaces.items()}
+        return lambda batch: {key: parts[key](part) for key, part in batch.items()}
+    if is_image_space(space):
+        return lambda batch: batch.float() / 255.0 if model.normalize_images else batch.float()
+    return Tensor.float if isinstance(space, spaces.Box) else partial(preprocess_obs, observation_space=space)
+
+
+def parameter_lister(root: nn.Module) -> Callable[[], list[nn.Parameter]]:
+    """Return what lists `root.parameters()` without walking through the modules."""
+    paths = [name.rpartition(".") for name, _ in root.named_parameters()]
+    places = [(internals.own_parameters(root.get_submodule(path)), name) for path, _, name in paths]
+    return lambda: [table[name] for table, name in places]

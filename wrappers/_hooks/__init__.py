@@ -1,0 +1,1 @@
+"""Code that watches a run: episode hooks, video, and SB3 callbacks."""

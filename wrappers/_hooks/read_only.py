@@ -1,0 +1,46 @@
+"""Which callbacks and layers are known to leave a rollout alone. With any other, each step is done as SB3 does it."""
+
+from typing import TypeVar
+
+from stable_baselines3.common import callbacks as sb3
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecenv._lazy import contrib_class
+from vecenv.wrappers._kinds import KINDS
+from vecenv.wrappers._layer import chain
+
+_Class = TypeVar("_Class", bound=type)
+_READ_ONLY: set[type] = {
+    sb3.CheckpointCallback,
+    sb3.ProgressBarCallback,
+    sb3.StopTrainingOnMaxEpisodes,
+    sb3.StopTrainingOnNoModelImprovement,
+    sb3.StopTrainingOnRewardThreshold,
+}
+
+
+def read_only(kind: _Class) -> _Class:
+    """Declare a callback class read-only. Its subclasses are not."""
+    _READ_ONLY.add(kind)
+    return kind
+
+
+def is_read_only(callback: sb3.BaseCallback | None, venv: VecEnv | None) -> bool:
+    """Whether `callback` reads no value, log-probability or gradient, and changes neither the policy nor `venv`."""
+    kind = type(callback)
+    if callback is None or "_on_step" in vars(callback):
+        return callback is None
+    if isinstance(callback, sb3.CallbackList) and kind is sb3.CallbackList:
+        return all(is_read_only(member, venv) for member in callback.callbacks)
+    if isinstance(callback, sb3.ConvertCallback) and kind is sb3.ConvertCallback:
+        return callback.callback is None
+    evaluators = sb3.EvalCallback, contrib_class("common.maskable.callbacks", "MaskableEvalCallback")
+    if isinstance(callback, sb3.EvalCallback) and kind in evaluators:
+        children = callback.callback, callback.callback_on_new_best
+        return chain(callback.eval_env)[0] not in chain(venv) and all(is_read_only(each, venv) for each in children)
+    return kind in _READ_ONLY
+
+
+def only_steps(venv: VecEnv) -> bool:
+    """Whether the layers of `venv` do nothing to the environments but step them."""
+    return all(type(layer) in KINDS and KINDS[type(layer)].only_steps for layer in chain(venv)[1:])
