@@ -9,7 +9,19 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import asynchronous, cluster, footprint, native, plots, resuming, scaling, soak, stepping, training
+from benchmarks import (
+    asynchronous,
+    cluster,
+    footprint,
+    fused,
+    native,
+    plots,
+    resuming,
+    scaling,
+    soak,
+    stepping,
+    training,
+)
 from benchmarks.timing import Report
 
 _SPEED = [
@@ -20,6 +32,9 @@ _SPEED = [
     footprint.startup,
     footprint.memory,
     training.training,
+    fused.fused,
+    fused.fused_limits,
+    fused.fused_start,
     training.fresh,
     native.native,
     resuming.resuming,
@@ -29,13 +44,14 @@ _OTHERS = [
     asynchronous.collector,
     asynchronous.time_to_solve,
     asynchronous.curves,
+    fused.fused_curves,
     cluster.ray,
     cluster.distributed,
     soak.faults,
     soak.guards,
     soak.leaks,
 ]
-_SELECTIVE = ("layers", "peers", "training", "fresh", "curves")
+_SELECTIVE = ("layers", "peers", "training", "fused", "fresh", "curves", "fused_curves")
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 
@@ -45,9 +61,7 @@ def main():
         "python -m benchmarks", epilog=f"sections:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help="which to run (default: all)")
-    parser.add_argument(
-        "--workloads", nargs="+", default=(), help="only these, in `layers`, `peers`, `training`, `fresh` and `curves`"
-    )
+    parser.add_argument("--workloads", nargs="+", default=(), help=f"only these, in {', '.join(_SELECTIVE)}")
     parser.add_argument("--quick", action="store_true", help="only check that the benchmarks run")
     parser.add_argument(
         "--out", type=Path, default=Path("runs/benchmarks"), help="the folder for the JSON and the plots"
@@ -64,6 +78,7 @@ def main():
     print(machine)
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = {"machine": machine, "tables": report.tables, "curves": report.curves, "targets": report.targets}
+    results["timed_curves"] = report.timed_curves
     for name in arguments.sections or SECTIONS:
         section = SECTIONS[name]
         (partial(section, only=arguments.workloads) if name in _SELECTIVE else section)(report)
@@ -71,6 +86,7 @@ def main():
     plots.training(report.tables, arguments.out / "training.png")
     plots.throughput(report.tables, arguments.out / "throughput.png")
     plots.learning(report.curves, arguments.out / "learning.png")
+    plots.learning_in_time(report.timed_curves, arguments.out / "fused.png")
     print(f"\nWrote {arguments.out}")
 
 

@@ -61,3 +61,18 @@ def learning(curves, path):
         panel.set(title=env_id, xlabel="samples", ylabel="return: mean and range over seeds")
         panel.legend()
     figure.savefig(path, dpi=90)
+
+
+def learning_in_time(curves, path):
+    """One line for each seed."""
+    if not curves:
+        return
+    figure, panels = pyplot.subplots(1, len(curves), figsize=(12, 3), squeeze=False, layout="constrained")
+    for panel, (title, libraries) in zip(panels.flat, curves.items()):
+        for (name, runs), color in zip(libraries.items(), ("#a0a4a8", "#1b7f79")):
+            for seed, (seconds, returns) in enumerate(runs):
+                panel.plot(seconds, returns, color=color, linewidth=1, label=None if seed else name)
+        panel.set(title=title, xlabel="seconds")
+    panels[0, 0].set(ylabel="mean return of the last 20 episodes")
+    panels[0, 0].legend()
+    figure.savefig(path, dpi=90)

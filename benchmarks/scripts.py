@@ -9,7 +9,7 @@ from contextlib import closing
 from benchmarks.contenders import make
 from benchmarks.workloads import pong
 
-_MODULES = {"SB3": "stable_baselines3", "vecenv": "vecenv", "SBX": "sbx"}
+_MODULES = {"SB3": "stable_baselines3", "vecenv": "vecenv", "fused": "vecenv", "SBX": "sbx"}
 
 
 @dataclasses.dataclass
@@ -18,7 +18,9 @@ class Script:
     env: object
     n_envs: int
     steps: int
-    target: float
+    #: The ratios wanted of the default path, and of `fused=True`. None leaves the script out of that section.
+    target: float | None
+    fused_target: float | None
     stack: bool = False
     normalize: bool = False
     policy: str = "MlpPolicy"
@@ -37,11 +39,15 @@ class Script:
         return make(name, self.env, self.n_envs)
 
     def model(self, library, venv):
-        layers = importlib.import_module("vecenv" if library == "vecenv" else "stable_baselines3.common.vec_env")
+        layers = importlib.import_module(
+            "vecenv" if _MODULES[library] == "vecenv" else "stable_baselines3.common.vec_env"
+        )
         venv = layers.VecFrameStack(venv, 4) if self.stack else venv
         venv = layers.VecNormalize(venv) if self.normalize else venv
         kind = getattr(importlib.import_module(_MODULES[library]), self.algorithm)
-        return kind(self.policy, venv, seed=0, device="cpu", **self.settings)
+        return kind(
+            self.policy, venv, seed=0, device="cpu", **self.settings, **({"fused": True} if library == "fused" else {})
+        )
 
     def seconds(self, model):
         start = time.perf_counter()
@@ -60,17 +66,26 @@ _LANDER = {"n_steps": 1024, "batch_size": 64, "gae_lambda": 0.98, "gamma": 0.999
 _ATARI = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01}
 
 SCRIPTS = {
-    "PPO, CartPole": Script("PPO", "CartPole-v1", 1, 4096, 2.3),
-    "PPO, HalfCheetah": Script("PPO", "HalfCheetah-v5", 1, 4096, 2, normalize=True),
+    "PPO, CartPole": Script("PPO", "CartPole-v1", 1, 4096, 2.3, 13),
+    "PPO, Pendulum": Script("PPO", "Pendulum-v1", 1, 4096, None, 12),
+    "PPO, HalfCheetah": Script("PPO", "HalfCheetah-v5", 1, 4096, 2, 6, normalize=True),
     "PPO, HalfCheetah x 16": Script(
-        "PPO", "HalfCheetah-v5", 16, 8192, 1.8, stack=True, normalize=True, settings={"n_steps": 128, "batch_size": 512}
+        "PPO",
+        "HalfCheetah-v5",
+        16,
+        8192,
+        1.8,
+        3,
+        stack=True,
+        normalize=True,
+        settings={"n_steps": 128, "batch_size": 512},
     ),
-    "PPO, LunarLander x 16": Script("PPO", "LunarLander-v3", 16, 16384, 1.5, settings=_LANDER),
-    "A2C, CartPole x 8": Script("A2C", "CartPole-v1", 8, 10_000, 1.8),
-    "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 4000, 1.5),
-    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 300, 1.2),
-    "TD3, Pendulum": Script("TD3", "Pendulum-v1", 1, 300, 1),
-    "PPO with a CNN, Pong x 8": Script("PPO", pong, 8, 1024, 1, stack=True, policy="CnnPolicy", settings=_ATARI),
+    "PPO, LunarLander x 16": Script("PPO", "LunarLander-v3", 16, 16384, 1.5, 3, settings=_LANDER),
+    "A2C, CartPole x 8": Script("A2C", "CartPole-v1", 8, 10_000, 1.8, 5),
+    "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 4000, 1.5, 7),
+    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 300, 1.2, 2.3),
+    "TD3, Pendulum": Script("TD3", "Pendulum-v1", 1, 300, 1, 1.8),
+    "PPO with a CNN, Pong x 8": Script("PPO", pong, 8, 1024, 1, None, stack=True, policy="CnnPolicy", settings=_ATARI),
 }
 
 
@@ -79,7 +94,7 @@ def run_alone(title, library, quick):
     import resource
 
     script = SCRIPTS[title].shortened() if quick else SCRIPTS[title]
-    with closing(script.backend("vecenv auto" if library == "vecenv" else "SB3 DummyVecEnv")) as venv:
+    with closing(script.backend("vecenv auto" if _MODULES[library] == "vecenv" else "SB3 DummyVecEnv")) as venv:
         model = script.model(library, venv)
         times = [script.seconds(model) for _ in range(2)]
     return [*times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]

@@ -46,7 +46,7 @@ class Report:
     def __init__(self, quick):
         self.quick = quick
         self.rounds, self.seconds = (1, 0.02) if quick else (41, 0.08)
-        self.tables, self.curves, self.targets = {}, {}, []
+        self.tables, self.curves, self.timed_curves, self.targets = {}, {}, {}, []
 
     def table(self, title, unit, results):
         print(f"\n{title} ({unit}: median, and quartiles)")

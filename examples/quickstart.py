@@ -1,4 +1,4 @@
-"""Train, save, load and play: a Stable-Baselines3 script with its imports changed."""
+"""Train, save, load and play: a Stable-Baselines3 script with its imports changed, and `fused=True`."""
 
 import sys
 
@@ -11,7 +11,9 @@ steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
 
 with make_vec_env("CartPole-v1", n_envs=16, seed=0, vec_env_cls=SubprocVecEnv) as bare:
     venv = VecNormalize(VecFrameStack(bare, n_stack=4))
-    model = PPO("MlpPolicy", venv, n_steps=64, batch_size=256, learning_rate=1e-3, gamma=0.98, seed=0, device="cpu")
+    model = PPO(
+        "MlpPolicy", venv, n_steps=64, batch_size=256, learning_rate=1e-3, gamma=0.98, seed=0, device="cpu", fused=True
+    )
     model.learn(steps, progress_bar=True)
     save_stable_model("runs/quickstart", model)
 

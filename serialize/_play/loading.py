@@ -10,6 +10,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.fast_paths import require_fused_extra
+from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
+from vecenv._algorithms.on_policy import A2C, PPO
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._engine.restarts import seed_for_life
@@ -69,6 +73,7 @@ def load_model(
     replay_buffer: bool | None = None,
     algorithm: type[BaseAlgorithm] | None = None,
     statistics: Statistics = None,
+    fused: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Load a model to train on, with its layers rebuilt around `venv`, which may be of any size.
@@ -79,6 +84,7 @@ def load_model(
     :param replay_buffer: whether to load the saved buffer too. The default leaves it, and warns if there is one.
     :param algorithm: the class to load as. The default is the class that was saved, if that can be imported.
     :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
+    :param fused: train on with the compiled kernels. One of SB3's classes is then loaded as vecenv's.
     :param kwargs: for SB3's `load`, such as `device` or `custom_objects`.
     :return: the model. Its `get_env()` is `venv` with the layers around it.
     :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
@@ -92,6 +98,8 @@ def load_model(
         raise FileNotFoundError(f"{path} has no replay buffer. Save with replay_buffer=True, or resume without it.")
     kind = algorithm or _saved_class(agent, path)
     algorithms.check_type(kind, agent.algorithm, path)
+    if fused:
+        kind, kwargs = _fused(kind, kwargs)
     layered = for_training(agent.pipeline, venv)
     agent.warn_of_notes(venv)
     gives, takes = layered.observation_space, agent.archive.space("observation_space")
@@ -111,6 +119,16 @@ def load_model(
     elif replay_buffer is None and agent.buffer_file and hasattr(model, "replay_buffer"):
         warn(f"{agent.buffer_file} is not loaded, so training goes on with an empty buffer. Pass replay_buffer=True.")
     return model
+
+
+def _fused(kind: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the class to load as, and the arguments of its `load`."""
+    require_fused_extra()
+    kind = next((ours for ours in (PPO, A2C, DQN, SAC, TD3, DDPG) if kind in ours.__bases__), kind)
+    if issubclass(kind, LeanAlgorithm):
+        return kind, {**kwargs, "fused": True}
+    warn(f"This {kind.__name__} takes the default path despite fused=True, because it is not built on vecenv's class.")
+    return kind, kwargs
 
 
 def _saved_class(agent: Agent, path: PathLike) -> Any:

@@ -1,47 +1,25 @@
 """What the lean on-policy and off-policy algorithms share."""
 
 from collections.abc import Callable
+from functools import partial
+from inspect import Parameter
 from typing import Any, TypeVar
 
 import numpy as np
-import stable_baselines3 as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv._algorithms.self_check import check_training
+from vecenv._algorithms.fast_paths import FastPaths, require_fused_extra
 from vecenv._algorithms.signatures import show_stock_signature
-from vecenv._algorithms.update import LeanUpdate
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
-from vecenv._lazy import contrib_class
-from vecenv._policies.gate import CHECKING, Gate, space_kind
-from vecenv._policies.internals import global_module_hooks
-from vecenv._policies.policy import RecurrentState
-from vecenv._policies.stock import NotStock, check_ambient_state, is_library_code
+from vecenv._policies.policy import Predict, RecurrentState
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
 
 _Self = TypeVar("_Self", bound="LeanAlgorithm")
-
-
-def maskable_ppo_class() -> type:
-    return contrib_class("ppo_mask.ppo_mask", "MaskablePPO")
-
-
-class FastPaths:
-    """What vecenv keeps for one model."""
-
-    def __init__(self, kind: type) -> None:
-        known = (sb3.PPO, sb3.A2C, sb3.DQN, sb3.SAC, sb3.TD3, maskable_ppo_class())
-        #: The algorithm whose `train()` the fast paths know, if the model is one.
-        self.stock_class = next((each for each in known if issubclass(kind, each)), None)
-        self.gate = Gate()
-        self.update = LeanUpdate(self.gate)
-        #: Whether `learn()` is running, with no subclass or callback that could look at the model before it ends.
-        self.unobserved = False
-        self.learning = False
 
 
 class LeanAlgorithm(BaseAlgorithm):
@@ -50,10 +28,23 @@ class LeanAlgorithm(BaseAlgorithm):
     # In a slot, because SB3 saves all that is in `__dict__`, and its archives must load without vecenv.
     __slots__ = ("_fast_paths",)
 
+    #: Whether to train on compiled kernels, which keep SB3's run up to rounding and not bit for bit.
+    fused = False
+
+    def __init__(self, *args: Any, fused: bool = False, **kwargs: Any) -> None:
+        if not isinstance(fused, bool | np.bool_):
+            raise TypeError(f"fused must be True or False, not {fused!r}.")
+        if fused:
+            require_fused_extra()
+            self.fused = True
+        super().__init__(*args, **kwargs)
+
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        for name in ("__init__", "learn"):
-            show_stock_signature(cls, name)
+        show_stock_signature(cls, "learn")
+        show_stock_signature(
+            cls, "__init__", Parameter("fused", Parameter.KEYWORD_ONLY, default=False, annotation=bool)
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self)
@@ -66,7 +57,8 @@ class LeanAlgorithm(BaseAlgorithm):
         try:
             return self._fast_paths
         except AttributeError:
-            self._fast_paths: FastPaths = FastPaths(type(self))
+            following: Any = super(LeanAlgorithm, type(self))
+            self._fast_paths: FastPaths = FastPaths(self, self._mixin(), lambda: following.train)
             return self._fast_paths
 
     @staticmethod
@@ -86,25 +78,35 @@ class LeanAlgorithm(BaseAlgorithm):
         try:
             return super().learn(*args, **kwargs)  # type: ignore[safe-super]
         finally:
-            fast.learning = fast.unobserved = False
-            fast.update.settle()
+            fast.learning = False
+            fast.reconsider()
+            fast.settle()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "fused"]
 
     def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
         callback = super()._init_callback(*args, **kwargs)
         own_code = not type(self).__module__.startswith("vecenv.") or any(
             callable(getattr(type(self), name, None)) for name in vars(self)
         )
-        self._fast.unobserved = self._fast.learning and not own_code and is_read_only(callback, self.env)
+        self._fast.reconsider(self._fast.learning and not own_code and is_read_only(callback, self.env))
         return callback
 
     def train(self, *args: Any, **kwargs: Any) -> None:
-        """Update the policy with SB3's own `train()`."""
-        train, fast = super().train, self._fast  # type: ignore[misc]
-        if not fast.gate.admits("the update", self._check_stock, train, fast.stock_class):
-            return train(*args, **kwargs)
-        train.__func__(fast.update.view(self, fast.unobserved), *args, **kwargs)
+        """Update the policy with SB3's own `train()`, or with its fused form."""
+        fast = self._fast
+        fast.decided("train", self._choose_train)(*args, **kwargs)
         if not fast.unobserved:
-            fast.update.settle()
+            fast.settle()
+
+    def _choose_train(self) -> Callable[..., None]:
+        train, fast = super().train, self._fast  # type: ignore[misc]
+        if fused := fast.fused():
+            return fused.train_with_threads
+        if fast.gate.admits("the update", fast.check_stock, train, fast.stock_class):
+            return partial(train.__func__, fast.update.view(self, fast.unobserved))
+        return train
 
     def predict(
         self,
@@ -116,21 +118,16 @@ class LeanAlgorithm(BaseAlgorithm):
         **kwargs: np.ndarray | None,
     ) -> tuple[np.ndarray, RecurrentState]:
         """Return the action for one observation or a batch, and `state`, exactly as SB3 does."""
-        predict = self._fast.gate.predictor(super().predict, deterministic)
-        return predict(observation, state, episode_start, deterministic, *args, **kwargs)
+        fast = self._fast
+        predict = fast.decided("mode" if deterministic else "sample", lambda: self._choose_predict(deterministic))
+        result = predict(observation, state, episode_start, deterministic, *args, **kwargs)
+        if self.fused and not fast.unobserved:
+            fast.settle()
+        return result
 
-    def _check_stock(self, method: Callable[..., object], owner: type | None) -> None:
-        """Raise unless `method` is that of the library's class `owner`, and the lean code reproduces it here."""
-        function = getattr(method, "__func__", method)
-        if function is not getattr(owner, function.__name__, None) or not is_library_code(function):
-            raise NotStock(f"{function.__qualname__} is not one that the lean code knows")
-        if self.device.type != "cpu":
-            raise NotStock(f"lean code is untried on {self.device.type}")
-        check_ambient_state()
-        if any(global_module_hooks()):  # it would also see the self-check
-            raise NotStock("every module has a hook")
-        if not CHECKING.get():
-            check_training(self._mixin(), self._fast.stock_class or sb3.A2C, space_kind(self.action_space))
+    def _choose_predict(self, deterministic: bool) -> Predict:
+        fused = self._fast.fused(to_train=False)
+        return self._fast.gate.predictor(super().predict, deterministic, fused.predict if fused else None)
 
     @staticmethod
     def _mixin() -> type:

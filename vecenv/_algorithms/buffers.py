@@ -1,14 +1,15 @@
-"""Writing to SB3's rollout buffers without their copies, and their advantages without the loop's overhead."""
+"""Writing to SB3's buffers without their copies, and their advantages without the loop's overhead."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer, RolloutBuffer
 from torch import Tensor
 
-from vecenv._types import Observations
+from vecenv._policies.stock import is_stock
+from vecenv._types import Info, Observations
 
 # Gathering a whole epoch holds two more copies of the observations.
 _GATHER_BYTES = 2**22
@@ -36,6 +37,29 @@ def add_step(
         buffer.action_masks[row] = action_masks.reshape(buffer.action_masks.shape[1:])
     buffer.pos = row + 1
     buffer.full = buffer.pos == buffer.buffer_size
+
+
+def is_plain_replay(buffer: Any) -> bool:
+    """Whether it is SB3's replay buffer, with each transition in a row of its own."""
+    return type(buffer) in (ReplayBuffer, DictReplayBuffer) and not buffer.optimize_memory_usage and is_stock(buffer)
+
+
+def add_transition(
+    buffer: ReplayBuffer,
+    before: Observations,
+    after: Observations,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    infos: list[Info],
+) -> None:
+    """A plain `ReplayBuffer`'s `add`, for a step that ended no episode."""
+    row, shape = buffer.pos, buffer.observations.shape[1:]
+    buffer.observations[row], buffer.next_observations[row] = before.reshape(shape), after.reshape(shape)
+    buffer.actions[row], buffer.rewards[row], buffer.dones[row] = actions.reshape(shape[0], -1), rewards, 0
+    if buffer.handle_timeout_termination:
+        buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+    buffer.pos = (row + 1) % buffer.buffer_size
+    buffer.full |= buffer.pos == 0
 
 
 def add_scores(buffer: RolloutBuffer, scores: Sequence[tuple[Tensor, Tensor]]) -> None:

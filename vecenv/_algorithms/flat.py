@@ -1,7 +1,9 @@
 """Tensors that lie end to end in one buffer, so that one operation serves them all."""
 
+import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,14 +15,15 @@ class Flat:
         self.tensors = list(tensors)
         self.buffer = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
         self.array = self.buffer.numpy()
-        for tensor, view in zip(tensors, self.split(self.buffer)):
+        stops = list(itertools.accumulate(tensor.numel() for tensor in tensors))
+        self._places = [(slice(stop - each.numel(), stop), tuple(each.shape)) for each, stop in zip(tensors, stops)]
+        for tensor, view in zip(tensors, self.split(self.array)):
             tensor.data = view
         self._addresses = [*map(Tensor.data_ptr, tensors)]
 
-    def split(self, buffer: Tensor) -> list[Tensor]:
-        """Return views of a buffer of the same size, with the shapes of `tensors`."""
-        parts = buffer.split([tensor.numel() for tensor in self.tensors])
-        return [part.view(tensor.shape) for part, tensor in zip(parts, self.tensors)]
+    def split(self, array: np.ndarray) -> list[Tensor]:
+        """Return views with the shapes of `tensors`. Through NumPy, each is saved and pickled without the others."""
+        return [torch.from_numpy(array[place].reshape(shape)) for place, shape in self._places]
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         """False once a tensor was replaced, as by `load_state_dict`, or moved, as by another `Flat`."""

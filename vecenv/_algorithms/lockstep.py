@@ -34,13 +34,14 @@ class Lockstep(StepSource):
         super().__init__(*args)
         self._gate, self._masked, self.shows_end = gate, masked, not masked
         self._unscored: list[Scores] = []
+        self._stock_buffer = False
 
     def prepare(self) -> None:
         (self._lean() or self.model.policy).set_training_mode(False)
         if self.model.use_sde:
             self.model.policy.reset_noise(self.env.num_envs)
 
-    def steps(self) -> Generator[Step, None, None]:
+    def steps(self, first: int = 0) -> Generator[Step, None, None]:
         model, env, buffer, n_envs = self.model, self.env, self.buffer, self.env.num_envs
         lean = self._lean()
         self._stock_buffer = stock_buffer = self._gate.admits("the rollout buffer", check_rollout_buffer, buffer)
@@ -51,7 +52,7 @@ class Lockstep(StepSource):
         with ExitStack() as stack:
             if self._masked:
                 mask_source = stack.enter_context(closing(masks_for_steps(env, self.callback, self.n_steps)))
-            for number in range(self.n_steps):
+            for number in range(first, self.n_steps):
                 if model.use_sde and model.sde_sample_freq > 0 and number % model.sde_sample_freq == 0:
                     model.policy.reset_noise(n_envs)
                 if self._masked:

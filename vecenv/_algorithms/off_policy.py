@@ -1,15 +1,22 @@
 """DQN, SAC, TD3 and DDPG. SB3's own loop collects for them: their time goes on the policy and the update."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import stable_baselines3 as sb3
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms import buffers
 from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._policies.stock import is_library_code
 from vecenv._policies.view import View
+from vecenv._types import Info, Observations
 
 
 class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
@@ -19,15 +26,45 @@ class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
         """Collect with SB3's own loop."""
-        stock, gate = super().collect_rollouts, self._fast.gate
-        admitted = gate.admits("collection", self._check_stock, stock, OffPolicyAlgorithm)
-        if not (admitted and (lean := gate.lean(self.policy))):
-            return stock(env, callback, *args, **kwargs)
+        collect = self._fast.decided("collect", self._choose_collect)
+        if not isinstance(collect, partial) or self._fast.unobserved:
+            return collect(env, callback, *args, **kwargs)
         # The loop shows its variables to callbacks, which must get the model and not its view.
         real = {"self": self, "callback": callback}
-        shown: Any = View(callback, update_locals=lambda variables: callback.update_locals(variables | real))
-        model: Any = View(self, policy=View(self.policy, set_training_mode=lean.set_training_mode))
-        return OffPolicyAlgorithm.collect_rollouts(model, env, shown, *args, **kwargs)
+        shown = View(callback, update_locals=lambda variables: callback.update_locals(variables | real))
+        return collect(env, shown, *args, **kwargs)
+
+    def _choose_collect(self) -> Callable[..., RolloutReturn]:
+        stock, fast = super().collect_rollouts, self._fast
+        admitted = fast.gate.admits("collection", fast.check_stock, stock, OffPolicyAlgorithm)
+        if not (admitted and (lean := fast.gate.lean(self.policy))):
+            return stock
+        view: Any = View(self, policy=View(self.policy, set_training_mode=lean.set_training_mode))
+        return partial(OffPolicyAlgorithm.collect_rollouts, view)
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Observations,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[Info],
+    ) -> None:
+        """Where no episode has ended and nothing is normalized, SB3's copies of the step are not needed."""
+        stock = super()._store_transition
+        plain = self._fast.unobserved and self._fast.decided("store", lambda: self._is_plain(stock))
+        if not plain or replay_buffer is not self.replay_buffer or any(dones):
+            return stock(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        buffers.add_transition(replay_buffer, self._last_obs, new_obs, buffer_action, reward, infos)
+        self._last_original_obs, self._last_obs = self._last_obs, new_obs
+
+    def _is_plain(self, store: Any) -> bool:
+        buffer = self.replay_buffer
+        known = store.__func__ is OffPolicyAlgorithm._store_transition and is_library_code(store.__func__)
+        return (
+            known and not self._vec_normalize_env and type(buffer) is ReplayBuffer and buffers.is_plain_replay(buffer)
+        )
 
 
 class DQN(_LeanOffPolicy, sb3.DQN):

@@ -1,5 +1,6 @@
 """PPO and A2C, and the collection that any on-policy algorithm can share."""
 
+from functools import partial
 from typing import Any
 
 import stable_baselines3 as sb3
@@ -8,7 +9,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv._algorithms.base import LeanAlgorithm, maskable_ppo_class
+from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.fast_paths import maskable_ppo_class
 from vecenv._algorithms.lockstep import Lockstep
 from vecenv._algorithms.rollout_loop import collect
 
@@ -43,10 +45,15 @@ class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
             usual = (args[0] if args else kwargs.get("use_masking", True)) and env.has_attr("action_masks")
         else:
             usual = not (args or kwargs)
-        admitted = gate.admits(
-            "collection", self._check_stock, stock, maskable_ppo_class() if masked else OnPolicyAlgorithm
+        owner, fast = maskable_ppo_class() if masked else OnPolicyAlgorithm, self._fast
+        admitted = fast.decided(
+            "collect", lambda: gate.admits("collection", fast.check_stock, stock, owner) and gate.lean(self.policy)
         )
-        if admitted and usual and self._last_obs is not None and gate.lean(self.policy):
+        if admitted and usual and self._last_obs is not None:
+            if fused := self._fast.fused():
+                from vecenv._algorithms.fused.steps import FusedLockstep
+
+                return collect(FusedLockstep(fused, partial(self._fast.fused, False), gate, self, *rollout))
             return collect(Lockstep(gate, masked, self, *rollout))
         return stock(*rollout, *args, **kwargs)
 

@@ -94,7 +94,7 @@ class FlatOptimizer:
         self._gradient = torch.empty_like(first.buffer)
         # Adam has no more use for the gradient by the time that it needs the divisor.
         self._divisor = self._gradient if "exp_avg" in names else torch.empty_like(self._gradient)
-        self._gradients, self._divisors = first.split(self._gradient), first.split(self._divisor)
+        self._gradients, self._divisors = first.split(self._gradient.numpy()), first.split(self._divisor.numpy())
         self._directions = first.tensors if "exp_avg" in names else self._gradients
         self._parameters = parameters
 

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -36,14 +37,14 @@ class _TinyEnv(gym.Env):
 
 
 @self_check
-def check_training(mixin: type, stock: type, action_kind: type[gym.Space]) -> bool:
-    """`stock` ends with the same weights and generator state with `mixin` as without."""
+def check_training(mixin: type, stock: type, action_kind: type[gym.Space], fused: bool) -> bool:
+    """`stock` ends with the same weights and generator with `mixin` as without: if `fused`, up to rounding."""
     accepted = inspect.signature(stock).parameters
     settings = {k: v for k, v in (_OFF_POLICY if "train_freq" in accepted else _ON_POLICY).items() if k in accepted}
     results = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for kind in (stock, type(stock.__name__, (mixin, stock), {})):
+        for kind in (stock, partial(type(stock.__name__, (mixin, stock), {}), fused=fused)):
             # Seeded by hand: SB3's `seed` would also reseed the generators of every GPU.
             torch.default_generator.manual_seed(0)
             np.random.seed(0)
@@ -53,6 +54,5 @@ def check_training(mixin: type, stock: type, action_kind: type[gym.Space]) -> bo
             model = kind("MlpPolicy", env, policy_kwargs={"net_arch": [7]}, device="cpu", **settings)
             model.set_logger(Logger(None, []))
             model.learn(12)
-            tensors = [*model.policy.state_dict().values(), torch.get_rng_state()]
-            results.append([tensor.numpy().tobytes() for tensor in tensors])
-    return results[0] == results[1]
+            results.append([*model.policy.state_dict().values(), torch.get_rng_state()])
+    return all(torch.allclose(theirs, ours, rtol=0, atol=1e-5 * fused) for theirs, ours in zip(*results))

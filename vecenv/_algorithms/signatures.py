@@ -6,7 +6,7 @@ import inspect
 from vecenv._policies.stock import is_library_code
 
 
-def show_stock_signature(cls: type, name: str) -> None:
+def show_stock_signature(cls: type, name: str, *added: inspect.Parameter) -> None:
     """Show SB3's signature for the method `name`, if vecenv's mixins before it only pass their arguments on."""
     methods = [vars(kind)[name] for kind in cls.__mro__ if name in vars(kind)]
     stock = next(filter(is_library_code, methods), None)
@@ -21,4 +21,7 @@ def show_stock_signature(cls: type, name: str) -> None:
     def pass_on(self: object, *args: object, **kwargs: object) -> object:
         return getattr(super(cls, self), name)(*args, **kwargs)
 
+    signature = inspect.signature(stock)
+    parameters = sorted([*signature.parameters.values(), *added], key=lambda each: each.kind)
+    vars(pass_on)["__signature__"] = signature.replace(parameters=parameters)
     setattr(cls, name, pass_on)

@@ -39,6 +39,8 @@ class LeanUpdate:
         def update_learning_rate(optimizers: list[Optimizer] | Optimizer) -> None:
             model._update_learning_rate(optimizers)  # a subclass may change anything in it, so the rest comes after
             vars(view).update(self._parts(model, unobserved))
+            if unobserved:  # this view is used again, and nothing can change the parts
+                del vars(view)["_update_learning_rate"]
 
         vars(view)["_update_learning_rate"] = update_learning_rate
         return view
@@ -58,7 +60,8 @@ class LeanUpdate:
             lean = None
         self._optimizers = {}
         # For each of the model's attributes, what to replace in it.
-        parts: dict[str, dict[str, object]] = {"policy": {}} | (_networks(model, lean, unobserved) if lean else {})
+        parts: dict[str, dict[str, object]] = _networks(model, lean, unobserved) if lean else {}
+        parts["policy"] = {"set_training_mode": (lean or model.policy).set_training_mode}
         if isinstance(lean, LeanActorCritic):
             parts["policy"]["evaluate_actions"] = partial(lean.evaluate_actions, learn_entropy=model.ent_coef != 0)
             buffer = model.rollout_buffer

@@ -54,13 +54,13 @@ class Shard:
     """
 
     buffer: StepBuffer
+    _never_stepped: frozenset[int] = frozenset()
 
     def __init__(self, start: int, env_fns: Mapping[int, EnvFn], remote: bool) -> None:
         self.start = start
         self.env_fns = env_fns
         self.remote = remote
         self.envs: list[Any] = []
-        self._never_stepped: set[int] = set()
         self._autoreset = True
         self._follow_up: Call | None = None
         self._half_reset: int | None = None  # whose automatic reset an interrupt cut short
@@ -104,7 +104,7 @@ class Shard:
                 return Reply([], {}, [Failure(index, "its constructor", error)])
             instances.add(id(env.unwrapped))
             self.envs.append(env)
-            self._never_stepped.add(index)
+            self._never_stepped |= {index}
         return Reply([len(self.envs)], {}, [])
 
     def step(self, indices: Sequence[int], actions: Actions) -> Reply:

@@ -21,17 +21,20 @@ _LOG_SQRT_TWO_PI, _UNIT_ENTROPY, _TWO, _FORBIDDEN, _ZERO = torch.tensor(
 _LOWEST = torch.finfo(torch.float32).min
 
 
-class Distribution(Protocol):
+class Publishable(Protocol):
+    def as_torch(self) -> object: ...
+
+
+class Distribution(Publishable, Protocol):
     """A batch of distributions. Log-probabilities and entropies have one value for each row."""
 
     def sample(self) -> Tensor: ...
     def mode(self) -> Tensor: ...
     def log_prob(self, actions: Tensor) -> Tensor: ...
     def entropy(self) -> Tensor | None: ...
-    def as_torch(self) -> object: ...
 
 
-def publish(distribution: Distribution, target: Any) -> None:
+def publish(distribution: Publishable, target: Any) -> None:
     """Put `distribution` where SB3's object `target` keeps its own."""
     if hasattr(target, "distributions"):  # sb3-contrib's name for several
         target.distributions = distribution.as_torch()
@@ -44,13 +47,16 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def nan_error(row: int, n_rows: int) -> ValueError:
+    return ValueError(
+        f"The policy's output has invalid values: NaN (nan) in row {row} of {n_rows}. Either an observation was NaN, "
+        "which VecCheckNan would locate, or training diverged: lower the learning rate."
+    )
+
+
 def _checked(outputs: Tensor) -> Tensor:
     if not torch.equal(outputs, outputs):
-        rows = outputs.isnan().any(1).nonzero().flatten().tolist()
-        raise ValueError(
-            f"The policy's output has invalid values: NaN (nan) in row {rows[0]} of {len(outputs)}. Either an "
-            "observation was NaN, which VecCheckNan would locate, or training diverged: lower the learning rate."
-        )
+        raise nan_error(outputs.isnan().any(1).nonzero().flatten().tolist()[0], len(outputs))
     return outputs
 
 
@@ -117,11 +123,17 @@ class Categorical:
         return -torch.where(self._mask, self.logits * self.logits.softmax(-1), _ZERO).sum(-1)
 
     def as_torch(self) -> torch.distributions.Categorical:
-        logits, kind, masking = _plain(self.logits), torch.distributions.Categorical, {}
-        if self._unmasked is not None:
-            kind = contrib_class("common.maskable.distributions", "MaskableCategorical")
-            masking = {"masks": self._mask, "_original_logits": _plain(self._unmasked)}
-        return unchecked(kind, logits.shape[:1], logits=logits, _param=logits, _num_events=logits.shape[1], **masking)
+        if self._unmasked is None:
+            return categorical(_plain(self.logits))
+        kind = contrib_class("common.maskable.distributions", "MaskableCategorical")
+        return categorical(_plain(self.logits), kind, masks=self._mask, _original_logits=_plain(self._unmasked))
+
+
+def categorical(
+    logits: Tensor, kind: type[torch.distributions.Categorical] = torch.distributions.Categorical, **more: object
+) -> torch.distributions.Categorical:
+    """Return torch's distribution, for logits that are normalized already."""
+    return unchecked(kind, logits.shape[:1], logits=logits, _param=logits, _num_events=logits.shape[1], **more)
 
 
 class MultiCategorical:

@@ -74,20 +74,27 @@ class Gate:
             self.admits("the policy", self._examine, policy)
         return self._lean
 
-    def predictor(self, predict: Predict, deterministic: bool) -> Predict:
-        """Return what does the work of `predict`, a bound method of a model or policy, in the least time."""
+    def predictor(self, predict: Predict, deterministic: bool, faster: Predict | None = None) -> Predict:
+        """Return what does the work of `predict`, a bound method of a model or policy, in the least time.
+
+        :param faster: stands in for the `predict` of the model's policy, and was admitted by the caller.
+        """
         owner, function = getattr(predict, "__self__", None), getattr(predict, "__func__", None)
         if isinstance(owner, BasePolicy):
             lean = self.lean(owner)
             return lean.predict if lean else predict
         # These two hand the call on to the policy. DQN's may explore instead.
         known = function in (BaseAlgorithm.predict, DQN.predict) and is_library_code(function)
-        if not (known and isinstance(owner, BaseAlgorithm) and (lean := self.lean(owner.policy))):
+        if not (known and isinstance(owner, BaseAlgorithm)):
+            return predict
+        if not faster and (lean := self.lean(owner.policy)):
+            faster = lean.predict
+        if not faster:
             return predict
         if function is DQN.predict and not deterministic:
-            model: Any = View(owner, policy=View(owner.policy, predict=lean.predict))
+            model: Any = View(owner, policy=View(owner.policy, predict=faster))
             return partial(DQN.predict, model)
-        return lean.predict
+        return faster
 
     def _examine(self, policy: object) -> None:
         self._watch = Watch(policy) if isinstance(policy, torch.nn.Module) else None
@@ -122,7 +129,7 @@ def self_check(function: Callable[_P, bool]) -> Callable[_P, None]:
         token = CHECKING.set(True)
         try:
             with generators_kept(), torch.inference_mode(False), torch.enable_grad():
-                return None if function(*args) else "a check gave other bits"  # type: ignore[call-arg]
+                return None if function(*args) else "a check gave other results"  # type: ignore[call-arg]
         except Exception as error:  # in another version, anything may have changed
             return f"a check raised {error!r}"
         finally:

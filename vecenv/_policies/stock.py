@@ -17,6 +17,7 @@ _LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "typing_extensions", 
 # The plain attributes of modules that a `Structure` depends on.
 _SETTINGS = {"action_dist", "observation_space", "share_features_extractor", "use_sde", "normalize_images"}
 _SETTINGS |= {"negative_slope", "alpha", "approximate", "min_val", "max_val", "start_dim", "end_dim"}
+_AUTOCAST_BY_DEVICE = torch.__version__ >= "2.4"
 #: For each class that was found to be stock: its tables of attributes, their contents then, and its methods' names.
 _checked: dict[tuple[type, type], tuple[list[Mapping], list[dict], frozenset[str]]] = {}
 
@@ -39,6 +40,15 @@ def check_stock(instance: object, base: type) -> None:
         known = _checked[kind, base] = tables, [*map(dict, tables)], _stock_methods(kind, base)
     if not known[2].isdisjoint(vars(instance)):
         raise NotStock(f"{kind.__name__}.{min(known[2].intersection(vars(instance)))} is overridden")
+
+
+def is_stock(instance: object) -> bool:
+    """Whether an object of one of the libraries' classes has no replaced method."""
+    try:
+        check_stock(instance, type(instance))
+    except NotStock:
+        return False
+    return True
 
 
 def _stock_methods(kind: type, base: type) -> frozenset[str]:
@@ -73,7 +83,7 @@ def check_module(module: nn.Module, base: type, children: Iterable[str] | None =
 
 def check_ambient_state() -> None:
     """Raise `NotStock` if a global setting of torch changes what its operations do."""
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled("cpu") if _AUTOCAST_BY_DEVICE else torch.is_autocast_cpu_enabled():
         raise NotStock("autocast is on")
     if torch.get_default_dtype() is not torch.float32:
         raise NotStock(f"torch's default dtype is {torch.get_default_dtype()}")

@@ -1,0 +1,125 @@
+"""What vecenv keeps for one model: its gate, and the fast paths that the gate has let through."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import stable_baselines3 as sb3
+
+from vecenv._algorithms.self_check import check_training
+from vecenv._algorithms.update import LeanUpdate
+from vecenv._errors import warn
+from vecenv._lazy import contrib_class, require
+from vecenv._policies.gate import CHECKING, Gate, space_kind
+from vecenv._policies.internals import global_module_hooks
+from vecenv._policies.policy import LeanPolicy
+from vecenv._policies.stock import NotStock, check_ambient_state, is_library_code
+
+if TYPE_CHECKING:
+    from vecenv._algorithms.fused.model import FusedModel
+
+_FUSABLE = (sb3.PPO, sb3.A2C, sb3.DQN, sb3.SAC, sb3.TD3)
+_T = TypeVar("_T")
+FUSED = "fused training"
+
+
+def maskable_ppo_class() -> type:
+    return contrib_class("ppo_mask.ppo_mask", "MaskablePPO")
+
+
+def require_fused_extra() -> None:
+    for module in ("numba", "scipy", "threadpoolctl"):
+        require(module, "fused", "fused=True")
+
+
+class FastPaths:
+    """Serves `model`.
+
+    :param mixin: the class to put before SB3's in a self-check.
+    :param stock_train: returns the `train` that follows vecenv's in the model's class.
+    """
+
+    def __init__(self, model: Any, mixin: type, stock_train: Callable[[], Callable[..., None]]) -> None:
+        self._model, self._mixin, self._stock_train = model, mixin, stock_train
+        #: The algorithm whose `train()` the fast paths know, if the model is one.
+        self.stock_class = next((each for each in (*_FUSABLE, maskable_ppo_class()) if isinstance(model, each)), None)
+        self.gate = Gate()
+        self.update = LeanUpdate(self.gate)
+        #: Whether `learn()` is running, and whether no subclass or callback could look at the model before it ends.
+        self.learning = self.unobserved = False
+        self._fused: FusedModel | None = None
+        self._refused: LeanPolicy | None = None
+        self._answers: dict[str, Any] = {}
+        self._warned: set[str] = set()
+
+    def check_stock(self, method: Callable[..., object], owner: type | None) -> None:
+        """Raise unless `method` is that of the library's class `owner`, and the lean code reproduces it here."""
+        function, model = getattr(method, "__func__", method), self._model
+        if function is not getattr(owner, function.__name__, None) or not is_library_code(function):
+            raise NotStock(f"{function.__qualname__} is not one that the lean code knows")
+        if model.device.type != "cpu":
+            raise NotStock(f"lean code is untried on {model.device.type}")
+        check_ambient_state()
+        if any(global_module_hooks()):  # it would also see the self-check
+            raise NotStock("every module has a hook")
+        if not CHECKING.get():
+            check_training(self._mixin, self.stock_class or sb3.A2C, space_kind(model.action_space), False)
+
+    def fused(self, to_train: bool = True) -> "FusedModel | None":
+        """Return the model's fused form, or None if it has not asked for that or must take the default path.
+
+        :param to_train: False spares the checks of the optimizers and the buffer, for a caller that only plays.
+        """
+        if not self._model.fused:
+            return None
+        if self.unobserved:
+            return self.decided(FUSED, self._find_fused)
+        return self._find_fused(to_train)
+
+    def decided(self, question: str, decide: Callable[[], _T]) -> _T:
+        """Return `decide()`. While nothing can change the model, its first answer holds."""
+        if not self.unobserved:
+            return decide()
+        if question not in self._answers:
+            self._answers[question] = decide()
+        return self._answers[question]
+
+    def reconsider(self, unobserved: bool = False) -> None:
+        """Decide everything anew."""
+        self.unobserved, self._answers = unobserved, {}
+
+    def _find_fused(self, to_train: bool = True) -> "FusedModel | None":
+        lean = self.gate.lean(self._model.policy)
+        if lean and lean is self._refused:  # until the policy changes, or the next learn()
+            return None
+        if not (self._fused or lean is None):
+            require_fused_extra()
+        if self.gate.admits(FUSED, self._check_fused, lean, to_train):
+            return self._fused
+        self.settle()
+        self._fused, self._refused = None, lean
+        if (reason := self.gate.reasons[FUSED]) not in self._warned:
+            self._warned.add(reason)
+            warn(f"This {type(self._model).__name__} takes the default path despite fused=True, because {reason}.")
+        return None
+
+    def _check_fused(self, lean: LeanPolicy | None, to_train: bool) -> None:
+        model, reasons = self._model, self.gate.reasons
+        if not lean:
+            raise NotStock(reasons.get("torch's operations") or reasons["the policy"])
+        if not (self._fused and self._fused.lean is lean and self._fused.is_current()):
+            self.settle()
+            if self.stock_class not in _FUSABLE:
+                raise NotStock("it is not one of PPO, A2C, DQN, SAC, TD3 and DDPG")
+            self.check_stock(self._stock_train(), self.stock_class)
+            from vecenv._algorithms.fused.forms import FORMS
+
+            self._fused, to_train = FORMS[self.stock_class](model, lean), True
+            if not CHECKING.get():
+                check_training(self._mixin, self.stock_class, space_kind(model.action_space), True)
+        self._fused.check(to_train)
+
+    def settle(self) -> None:
+        """Leave the gradients and the distribution as SB3 would have."""
+        self.update.settle()
+        if self._fused:
+            self._fused.settle()

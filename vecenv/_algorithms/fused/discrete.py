@@ -1,0 +1,151 @@
+"""Distributions over choices and switches."""
+
+import math
+
+import numpy as np
+import torch
+from numba import types
+
+from vecenv._algorithms.fused.compiling import Matrix, OutMatrix, OutVector, Real, Sizes, Vector, helper, kernel
+from vecenv._algorithms.fused.distributions import OnPolicyDistribution
+from vecenv._policies import distributions as lean
+
+f32 = np.float32
+ZERO = f32(0)
+
+
+@helper
+def _softmax(logits: np.ndarray, start: int, stop: int, probabilities: np.ndarray) -> f32:
+    """Fill that range of `probabilities`, and return what normalizes its logits."""
+    largest, total = logits[start], ZERO
+    for k in range(start + 1, stop):
+        largest = logits[k] if logits[k] > largest else largest
+    for k in range(start, stop):
+        probabilities[k] = math.exp(logits[k] - largest)
+        total += probabilities[k]
+    for k in range(start, stop):
+        probabilities[k] /= total
+    return largest + f32(math.log(total))
+
+
+@kernel(Matrix, Sizes, Vector, types.int64[:, ::1], OutVector)
+def _choose(
+    logits: np.ndarray, sizes: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
+) -> None:
+    """As `torch.multinomial` does: take the largest probability over an exponential draw. `noise` lies part by part."""
+    n_rows, probabilities = len(logits), np.empty(logits.shape[1], f32)
+    for row in range(n_rows):
+        start, log_probs[row] = 0, ZERO
+        for part, size in enumerate(sizes):
+            shift = _softmax(logits[row], start, start + size, probabilities)
+            best, score = 0, f32(-1)
+            for k in range(size):
+                ratio = probabilities[start + k] / noise[n_rows * start + row * size + k]
+                if ratio > score:
+                    best, score = k, ratio
+            actions[row, part] = best
+            log_probs[row] += logits[row, start + best] - shift
+            start += size
+
+
+@kernel(Matrix, Sizes, Matrix, OutVector, OutVector, OutMatrix, OutMatrix)
+def _evaluate_choices(
+    logits: np.ndarray,
+    sizes: np.ndarray,
+    actions: np.ndarray,
+    log_probs: np.ndarray,
+    entropies: np.ndarray,
+    log_prob_slopes: np.ndarray,
+    entropy_slopes: np.ndarray,
+) -> None:
+    p = np.empty(logits.shape[1], f32)
+    for row in range(len(logits)):
+        start, log_probs[row], entropies[row] = 0, ZERO, ZERO
+        for part, size in enumerate(sizes):
+            shift, entropy = _softmax(logits[row], start, start + size, p), ZERO
+            for k in range(start, start + size):
+                entropy -= p[k] * (logits[row, k] - shift)
+            for k in range(start, start + size):
+                log_p, chosen = logits[row, k] - shift, k - start == actions[row, part]
+                log_probs[row] += log_p if chosen else ZERO
+                log_prob_slopes[row, k], entropy_slopes[row, k] = f32(chosen) - p[k], -p[k] * (log_p + entropy)
+            entropies[row] += entropy
+            start += size
+
+
+@kernel(Vector, Real, OutMatrix, Matrix)
+def _chain(d_log_probs: np.ndarray, d_entropy: float, log_prob_slopes: np.ndarray, entropy_slopes: np.ndarray) -> None:
+    """The chain rule, into `log_prob_slopes`."""
+    for row in range(len(d_log_probs)):
+        for k in range(log_prob_slopes.shape[1]):
+            log_prob_slopes[row, k] = d_log_probs[row] * log_prob_slopes[row, k] + d_entropy * entropy_slopes[row, k]
+
+
+class _OfLogits(OnPolicyDistribution):
+    """`evaluate` keeps the slopes of the log-probability and of the entropy."""
+
+    _slopes: tuple[np.ndarray, np.ndarray]
+
+    def backward(self, d_log_probs: np.ndarray, d_entropy: float) -> np.ndarray:
+        _chain(d_log_probs, d_entropy, *self._slopes)
+        return self._slopes[0]
+
+
+class Categorical(_OfLogits):
+    """One choice among each of `sizes` options.
+
+    :param several: whether SB3 holds a list of distributions, as for MultiDiscrete.
+    """
+
+    def __init__(self, sizes: list[int], several: bool) -> None:
+        self._sizes, self._several, self._n_rows = np.array(sizes, np.int64), several, -1
+
+    def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if len(outputs) != self._n_rows:
+            self._n_rows, self._noise = len(outputs), np.empty(outputs.size, f32)
+            self._draws = torch.from_numpy(self._noise).split((len(outputs) * self._sizes).tolist())
+        for part in self._draws:
+            part.exponential_()
+        return self._chosen(outputs, self._noise)
+
+    def mode(self, latent: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        return self._chosen(outputs, np.ones(outputs.size, f32))[0]
+
+    def _chosen(self, logits: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.latest, n_rows = logits, len(logits)
+        actions, log_probs = np.empty((n_rows, len(self._sizes)), np.int64), np.empty(n_rows, f32)
+        _choose(logits, self._sizes, noise, actions, log_probs)
+        return actions, log_probs
+
+    def evaluate(self, latent: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.latest, self._slopes = outputs, (np.empty(outputs.shape, f32), np.empty(outputs.shape, f32))
+        log_probs, entropies = np.empty(len(outputs), f32), np.empty(len(outputs), f32)
+        _evaluate_choices(outputs, self._sizes, actions, log_probs, entropies, *self._slopes)
+        return log_probs, entropies
+
+    def as_torch(self) -> object:
+        logits = torch.from_numpy(self.latest)
+        parts = logits.split(self._sizes.tolist(), 1) if self._several else [logits]
+        distributions = [lean.categorical(part.log_softmax(1)) for part in parts]
+        return distributions if self._several else distributions[0]
+
+
+class Bernoulli(_OfLogits):
+    """Independent switches."""
+
+    def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        actions = torch.bernoulli(torch.from_numpy(outputs).sigmoid()).numpy()
+        return actions, self.evaluate(latent, outputs, actions)[0]
+
+    def mode(self, latent: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        self.latest = outputs
+        return (outputs > 0).astype(f32)
+
+    def evaluate(self, latent: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.latest, softplus = outputs, np.logaddexp(ZERO, outputs)
+        p = np.exp(outputs - softplus)
+        self._slopes = actions - p, -outputs * p * (1 - p)
+        return (actions * outputs - softplus).sum(1), (softplus - p * outputs).sum(1)
+
+    def as_torch(self) -> object:
+        return lean.Bernoulli(torch.from_numpy(self.latest.copy())).as_torch()
