@@ -116,9 +116,9 @@ _DQN |= {"target_update_interval": 10, "gradient_steps": 128, "policy_kwargs": {
 _DQN |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
 _TASKS = {
     "PPO, CartPole": Script("PPO", "CartPole-v1", 8, 50_000, None, None, settings=_CARTPOLE),
-    "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=300_000),
-    "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 50_000, None, None, settings=_DQN),
-    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 5000, None, None, settings={"learning_rate": 1e-3}),
+    "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=200_000),
+    "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 40_000, None, None, settings=_DQN),
+    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 4000, None, None, settings={"learning_rate": 1e-3}),
 }
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_n
 from vecenv._batches import by_key, copy_of, put, stack, take
 from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.serialize._checkpoint.replay_buffers import has_independent_rows
-from vecenv.serialize._resuming.progress import callbacks_in
+from vecenv.wrappers._hooks.read_only import callbacks_in
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._vec_normalize import original_obs
 

@@ -175,3 +175,41 @@ class GlobalRandom(Counter):
         import random
 
         return np.float32([np.random.rand(), np.random.rand(), random.random()])
+
+
+class DataWalk(gym.Env):
+    """Walks through the rows of `data`, across episodes."""
+
+    observation_space, action_space = spaces.Box(-99, 99, (3,)), spaces.Discrete(2)
+
+    def __init__(self, data, length=5):
+        self.data, self.length, self.row, self.t = data, length, 0, 0
+
+    def observe(self):
+        self.row += 1
+        return np.float32(self.data[self.row % len(self.data)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(), float(action == self.row % 2), False, self.t == self.length, {}
+
+
+class Duel(DataWalk):
+    """Rewards the action that the opponent, a network given as its weights, does not take."""
+
+    def __init__(self):
+        super().__init__(np.eye(3))
+        self.opponent = None
+
+    def set_opponent(self, weights):
+        self.opponent = weights
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        first, _, second, _ = self.opponent or (np.eye(3), 0, np.eye(3), 0)
+        return observation, float((second @ np.tanh(first @ observation))[action]), *rest

@@ -76,10 +76,21 @@ def read_bytes(path: Path, limit: float = math.inf) -> bytes:
     return data
 
 
-def write_durably(path: Path, content: bytes | Callable[[BinaryIO], object]) -> None:
+@contextmanager
+def naming_on_failure(path: Path) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+def write_durably(path: Path, content: bytes | memoryview | Callable[[BinaryIO], object]) -> None:
     """Create `path` from bytes or by a function that writes, and get it onto the disk."""
-    with open(path, "wb") as file:
-        file.write(content) if isinstance(content, bytes) else content(file)
+    with naming_on_failure(path), open(path, "wb") as file:
+        content(file) if callable(content) else file.write(content)
         file.flush()
         try:
             os.fsync(file.fileno())

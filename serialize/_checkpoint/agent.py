@@ -5,7 +5,7 @@ import dataclasses
 import io
 import pickle
 import platform
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,9 +21,10 @@ from vecenv._engine.description import Description
 from vecenv._errors import warn
 from vecenv._files import BadFileError, naming
 from vecenv._version import __version__
-from vecenv.serialize._checkpoint import environments
+from vecenv.serialize._checkpoint import environments, replay_buffers
 from vecenv.serialize._checkpoint.archive import Archive, marked
 from vecenv.serialize._checkpoint.folder import (
+    BUFFER_INDEX,
     MANIFEST,
     MODEL,
     PROGRESS,
@@ -33,6 +34,7 @@ from vecenv.serialize._checkpoint.folder import (
     write_folder,
 )
 from vecenv.serialize._checkpoint.layers import transform_from, wrap
+from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of, space_from_json, space_to_json
 from vecenv.wrappers._statistics.files import read_normalizer, stock_normalizer
@@ -74,8 +76,17 @@ class Agent:
             warn(f"venv is not the environment that {self.archive.path} was trained on: {'; '.join(found)}.")
 
 
-def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryIO], Any] | None = None) -> None:
-    """Save `agent` in `folder`, all of it or nothing."""
+def write_checkpoint(
+    folder: Path,
+    agent: Agent,
+    further: Mapping[str, bytes | Callable[[BinaryIO], Any]] | None = None,
+    pieces: Collection[str] = (),
+) -> None:
+    """Save `agent` in `folder`, all of it or nothing.
+
+    :param further: the files of a replay buffer and of a run.
+    :param pieces: those that the further files refer to, which have been written.
+    """
     pipeline = agent.pipeline
     files: dict[str, Any] = {MODEL: marked(agent.archive.content)}
     layers = []
@@ -113,8 +124,7 @@ def write_checkpoint(folder: Path, agent: Agent, write_buffer: Callable[[BinaryI
         _agent_from(folder, manifest, {name: io.BytesIO(content) for name, content in files.items()})
     except BadFileError as error:
         raise ValueError(f"Nothing was saved, because the result would not load: {error}") from error
-    files |= {name: content for name, content in ((REPLAY_BUFFER, write_buffer), (PROGRESS, agent.progress)) if content}
-    write_folder(folder, manifest, files)
+    write_folder(folder, manifest | ({"pieces": sorted(pieces)} if pieces else {}), files | dict(further or {}))
 
 
 def _stock_statistics(statistics: Any) -> Any:
@@ -125,17 +135,17 @@ def _stock_statistics(statistics: Any) -> Any:
     return stock
 
 
-def read_checkpoint(folder: Path, optional: Container[str] = ()) -> Agent:
+def read_checkpoint(folder: Path, optional: Collection[str] = (), pieces: Pieces | None = None) -> Agent:
     """Read and verify the checkpoint in `folder`. Only a replay buffer is unpickled in the usual way.
 
     :param optional: which of `REPLAY_BUFFER` and `PROGRESS` to read too, if they are there.
     """
-    with open_folder(folder, optional) as (manifest, files):
+    with open_folder(folder, [*optional, *[BUFFER_INDEX] * (REPLAY_BUFFER in optional)]) as (manifest, files):
         agent = _agent_from(folder, manifest, files)
-        if REPLAY_BUFFER in manifest["files"]:
-            agent.buffer_file = folder / REPLAY_BUFFER
-        if REPLAY_BUFFER in files:
-            agent.replay_buffer = read_buffer(folder / REPLAY_BUFFER, files[REPLAY_BUFFER])
+        for name in {REPLAY_BUFFER, BUFFER_INDEX} & manifest["files"].keys():
+            agent.buffer_file = folder / name
+            if name in files:
+                agent.replay_buffer = read_buffer(folder / name, files[name], pieces or Pieces(folder))
         if PROGRESS in files:
             agent.progress = files[PROGRESS].read()
     return agent
@@ -159,7 +169,7 @@ def _agent_from(folder: Path, manifest: dict[str, Any], files: Mapping[str, Bina
             raise
         except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"its description of the layers and spaces is damaged ({error!r})") from error
-        used = {MODEL, REPLAY_BUFFER, PROGRESS, *(entry.get("file") for entry in manifest["layers"])}
+        used = {MODEL, REPLAY_BUFFER, BUFFER_INDEX, PROGRESS, *(entry.get("file") for entry in manifest["layers"])}
         if unused := files.keys() - used:
             raise ValueError(f"it lists {min(unused)}, but no layer that uses it")
         if shape_of(gives) != (takes := shape_of(archive.space("observation_space"))):
@@ -167,9 +177,11 @@ def _agent_from(folder: Path, manifest: dict[str, Any], files: Mapping[str, Bina
     return agent
 
 
-def read_buffer(path: Path, file: BinaryIO) -> ReplayBuffer:
+def read_buffer(path: Path, file: BinaryIO, pieces: Pieces | None = None) -> ReplayBuffer:
     try:
-        return pickle.load(file)
+        return replay_buffers.read(file, pieces)
+    except (BadFileError, FileNotFoundError):
+        raise
     except Exception as error:
         raise BadFileError(
             f"{path} cannot be unpickled here ({error!r}). Install the packages and the NumPy that it was saved "

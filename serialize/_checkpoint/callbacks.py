@@ -8,7 +8,14 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from vecenv._files import BadFileError, as_path
 from vecenv._types import PathLike
-from vecenv.serialize._checkpoint.folder import MANIFEST, read_manifest, remove_folder
+from vecenv.serialize._checkpoint.folder import (
+    MANIFEST,
+    MODEL,
+    check_writable,
+    clear_remains,
+    read_manifest,
+    remove_folder,
+)
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._checkpoint.saving import agent_of, save_stable_model, score, write_agent
 from vecenv.wrappers._hooks.read_only import read_only
@@ -38,6 +45,9 @@ class SaveCheckpoints(BaseCallback):
         self.save_freq, self.save_path = save_freq, as_path(save_path)
         self.keep_last, self.replay_buffer, self.ignore_layers = keep_last, replay_buffer, ignore_layers
 
+    def _init_callback(self) -> None:
+        clear_old_steps(self)
+
     def _on_step(self) -> bool:
         if self.n_calls % self.save_freq == 0:
             save_stable_model(
@@ -54,6 +64,13 @@ class SaveCheckpoints(BaseCallback):
                 for step in steps[: -self.keep_last]:
                     remove_folder(self.save_path / f"step_{step}")
         return True
+
+
+def clear_old_steps(callback: SaveCheckpoints) -> None:
+    """Clear away what a kill left of the callback's saves and deletions."""
+    for folder in callback.save_path.glob("step_*") if callback.keep_last else ():
+        if re.fullmatch(r"step_[1-9]\d*", folder.name) and folder.is_dir():
+            clear_remains(folder)
 
 
 @read_only
@@ -78,6 +95,7 @@ class SaveBestCheckpoint(BaseCallback):
 
     def _init_callback(self) -> None:
         evaluator = self._evaluator()
+        check_writable(self.save_path, [MODEL])
         if self.model.num_timesteps or vars(self.model).get("_n_updates"):
             with suppress(FileNotFoundError, BadFileError):
                 if (best := read_manifest(self.save_path).get("score") or {}).get("source") == "evaluation":

@@ -32,7 +32,12 @@ def checked(entry: Any) -> Description | None:
         for each in entry["wrappers"]
     ]
     kwargs = entry["kwargs"] and dict(entry["kwargs"])
-    return {"id": entry["id"], "module": entry["module"], "kwargs": kwargs, "wrappers": wrappers}
+    found: Description = {"id": entry["id"], "module": entry["module"], "kwargs": kwargs, "wrappers": wrappers}
+    if "arguments" in entry:
+        found["arguments"] = dict(entry["arguments"])
+    if "entry_point" in entry:
+        found["entry_point"] = str(entry["entry_point"])
+    return found
 
 
 def wrapper_names(description: Description) -> list[str]:
@@ -44,6 +49,22 @@ def warn_of_unsaved_statistics(description: Description | None) -> None:
         warn(
             "The statistics of Gymnasium's NormalizeObservation are not in the checkpoint, and the policy will play "
             "badly without them. Use VecNormalize in its place."
+        )
+
+
+def warn_of_wrappers(description: Description | None, path: object) -> None:
+    """Name the wrappers of training that may have changed observations or actions, since no export holds them."""
+    if not description:
+        return
+    names = [
+        name
+        for name, entry in zip(wrapper_names(description), description["wrappers"])
+        if not (entry["implied"] or name == "TimeLimit" or find_class(entry["name"], gym.RewardWrapper))
+    ]
+    if names:
+        warn(
+            f"{path} does not hold the Gymnasium wrappers of training: {', '.join(names)}. Its input must have passed "
+            "through them, and so must its actions."
         )
 
 
@@ -71,7 +92,7 @@ def differences(trained: Description | None, given: Description | None) -> list[
 
 
 def build_env(description: Description | None, path: object, **options: Any) -> gym.Env:
-    """Make the environment again. Only a registered id and subclasses of `gym.Wrapper` are called."""
+    """Make the environment again. Only a registered id and subclasses of `gym.Env` are called."""
 
     def refuse(reason: str) -> ValueError:
         return ValueError(
@@ -79,14 +100,17 @@ def build_env(description: Description | None, path: object, **options: Any) -> 
             "as --env ID or --env module:function."
         )
 
-    if not (description and description["id"]):
-        raise refuse("no Gymnasium id is recorded")
+    if not (description and (description["id"] or "entry_point" in description)):
+        raise refuse("no Gymnasium id is recorded, nor a class with plain arguments")
     if description["kwargs"] is None:
         raise refuse("its arguments are not plain data")
     if description["id"] not in gym.registry and description["module"] not in (None, "__main__"):
         with suppress(ImportError):
             importlib.import_module(str(description["module"]))
-    if description["id"] not in gym.registry:
+    if not description["id"]:
+        if not (env_class := find_class(description["entry_point"], gym.Env)):
+            raise refuse(f"its class {description['entry_point']} cannot be imported")
+    elif description["id"] not in gym.registry:
         raise refuse(f"{description['id']} is not registered here")
     wrappers = []
     for name, entry in zip(wrapper_names(description), description["wrappers"]):
@@ -95,7 +119,10 @@ def build_env(description: Description | None, path: object, **options: Any) -> 
             if kind is None or entry["kwargs"] is None or name in _STATEFUL:
                 raise refuse(f"its wrapper {name} cannot be imported, or has arguments or state that were not saved")
             wrappers.append((kind, arguments_from(entry["kwargs"])))
-    env = gym.make(description["id"], **{**arguments_from(description["kwargs"]), **options})
+    if description["id"]:
+        env = gym.make(description["id"], **{**arguments_from(description["kwargs"]), **options})
+    else:
+        env = env_class(**{**arguments_from(description.get("arguments", {})), **options})
     for kind, kwargs in wrappers:
         env = kind(env, **kwargs)
     return env

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,12 +26,16 @@ from vecenv._files import (
     replace_file,
     write_durably,
 )
+from vecenv.serialize._checkpoint.pieces import remove_pieces
 
 MANIFEST, MODEL, STATISTICS, REPLAY_BUFFER = "manifest.json", "model.pkl", "vec_normalize.pkl", "replay_buffer.pkl"
-PROGRESS = "progress.pkl"
-FORMAT, VERSION = "vecenv-checkpoint", 2
+PROGRESS, BUFFER_INDEX = "progress.pkl", "replay_buffer_index.pkl"
+#: Only a run needs the newest version. Any other checkpoint is written so that earlier releases open it.
+FORMAT, VERSION, _VERSION_WITHOUT_A_RUN = "vecenv-checkpoint", 3, 2
+#: The folders in which this process is training with `resumable_learn`.
+RUNNING: set[Path] = set()
 _MAX_MANIFEST_BYTES = 2**30
-_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer\.pkl|progress\.pkl"
+_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer(_index)?\.pkl|progress\.pkl"
 _STAGED = re.compile(rf"\.({_OURS}|manifest\.json)\.[0-9a-f]+\.staged")
 
 
@@ -75,6 +79,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 raise ValueError(f"its entry for the file {name!r} is damaged")
             if not re.fullmatch("[0-9a-f]{64}", str(entry.get("sha256"))):
                 raise ValueError(f"its checksum of {name} is damaged")
+        if not isinstance(manifest.get("pieces", []), list) or not isinstance(manifest.get("replaces", {}), dict):
+            raise ValueError("its list of pieces or of replaced files is damaged")
     return manifest
 
 
@@ -82,17 +88,36 @@ class ForeignManifestError(BadFileError):
     """Some other program's manifest.json."""
 
 
+def check_writable(folder: Path, names: Collection[str]) -> dict[str, Any]:
+    """Raise if saving those files would destroy something. Return the entries of the files that are there."""
+    try:
+        previous = read_manifest(folder)["files"]
+    except ForeignManifestError:
+        raise FileExistsError(f"{folder / MANIFEST} belongs to something else. Save to another folder.") from None
+    except (FileNotFoundError, NotADirectoryError):
+        previous = {}
+    except BadFileError:  # a damaged checkpoint may be replaced, unless it is a run's
+        previous = {name: {} for name in (*names, PROGRESS) if (folder / name).exists()}
+    if PROGRESS not in names and (PROGRESS in previous or folder.resolve() in RUNNING):
+        raise FileExistsError(
+            f"{folder} is the folder of a run, which resumable_learn saves to by itself. Save to another folder, such "
+            f"as {folder / 'saved'}."
+        )
+    if foreign := [name for name in names if name not in previous and (folder / name).exists()]:
+        raise FileExistsError(
+            f"{folder / foreign[0]} is no part of a vecenv checkpoint, and would be overwritten. Move it, or save to "
+            "another folder."
+        )
+    return previous
+
+
 def write_folder(
     folder: Path, manifest: dict[str, Any], files: Mapping[str, bytes | Callable[[BinaryIO], Any]]
 ) -> None:
     """Replace the checkpoint in `folder`. Other files there are kept."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        previous = list(read_manifest(folder)["files"])
-    except ForeignManifestError:
-        raise FileExistsError(f"{folder / MANIFEST} belongs to something else. Save to another folder.") from None
-    except (FileNotFoundError, BadFileError):
-        previous = []
+    _move_into_place(folder)
+    previous = check_writable(folder, files)
     entries: dict[str, dict[str, Any]] = {}
     try:
         for name, content in files.items():
@@ -101,43 +126,75 @@ def write_folder(
             with open_file(draft) as file:
                 entries[name] = {"sha256": _checksum(file), "size": draft.stat().st_size}
             move(draft, _staged(folder, name, entries[name]["sha256"]))
-        whole = {"format": FORMAT, "format_version": VERSION, **manifest, "files": entries}
+        version = VERSION if PROGRESS in files else _VERSION_WITHOUT_A_RUN
+        whole = {"format": FORMAT, "format_version": version, **manifest, "files": entries}
+        if replaced := {name: entry for name, entry in previous.items() if name not in entries and entry}:
+            whole["replaces"] = replaced
         if len(text := json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n") > _MAX_MANIFEST_BYTES:
             raise ValueError(f"The bounds of the spaces are too many for {MANIFEST}. Give their elements equal bounds.")
         replace_file(folder / MANIFEST, text)
     except BaseException:
         with suppress(OSError):  # on a full disk, give the room back
-            _remove_staged(folder)
+            _remove_unused(folder)
         raise
-    for name, entry in entries.items():
+    finish_save(folder)
+
+
+def finish_save(folder: Path) -> None:
+    """Finish a save that has replaced the manifest, and clear away what is left of any other."""
+    for name in _move_into_place(folder):
+        warn(f"Another program holds {folder / name} open. vecenv loads the new checkpoint; others see the old file.")
+    _remove_unused(folder)
+
+
+def _manifest_or_nothing(folder: Path) -> dict[str, Any]:
+    try:
+        return read_manifest(folder)
+    except (FileNotFoundError, BadFileError):
+        return {"files": {}}
+
+
+def _move_into_place(folder: Path) -> list[str]:
+    """Return the names of the files that could not be replaced."""
+    manifest, held = _manifest_or_nothing(folder), []
+    for name, entry in manifest["files"].items():
         try:
-            move(_staged(folder, name, entry["sha256"]), folder / name)
+            if (staged := _staged(folder, name, entry["sha256"])).exists():
+                move(staged, folder / name)
         except PermissionError:
-            warn(
-                f"Another program holds {folder / name} open. vecenv loads the new checkpoint; others see the old file."
-            )
-    for name in previous:
-        if name not in entries:
+            held.append(name)
+    for name, entry in manifest.get("replaces", {}).items():
+        if re.fullmatch(_OURS, name) and is_copy(folder / name, entry):
             remove(folder / name)
-    _remove_staged(folder)
+    return held
 
 
-def _remove_staged(folder: Path) -> None:
-    """Delete what saves that were cut off left behind, unless the manifest depends on it."""
-    needed = set()
-    with suppress(FileNotFoundError, BadFileError):
-        needed = {_staged(folder, name, entry["sha256"]) for name, entry in read_manifest(folder)["files"].items()}
+def _remove_unused(folder: Path) -> None:
+    """Delete the staged files and the pieces that the manifest does not depend on."""
+    manifest = _manifest_or_nothing(folder)
+    if not manifest["files"] and (folder / MANIFEST).exists():
+        return  # what a damaged manifest depends on is not known
+    needed = {_staged(folder, name, entry["sha256"]) for name, entry in manifest["files"].items()}
     for path in folder.iterdir():
         if _STAGED.fullmatch(path.name) and path not in needed:
             remove(path)
+    remove_pieces(folder, set(manifest.get("pieces", ())))
 
 
 def remove_folder(folder: Path) -> None:
     """Delete a checkpoint, and its folder unless other files are in it."""
-    names = list(read_manifest(folder)["files"])
-    for name in [*names, MANIFEST]:  # the manifest last: until then it reports the others as missing
+    _move_into_place(folder)
+    # The model first and the manifest last, by which `clear_remains` knows a deletion that was cut off.
+    for name in [MODEL, *read_manifest(folder)["files"], MANIFEST]:
         remove(folder / name)
-    _remove_staged(folder)
+    clear_remains(folder)
+
+
+def clear_remains(folder: Path) -> None:
+    """Finish whatever a kill interrupted in a checkpoint's folder: a save, or its deletion."""
+    finish_save(folder)
+    if _manifest_or_nothing(folder)["files"] and not (folder / MODEL).exists():
+        remove_folder(folder)
     with suppress(OSError):
         folder.rmdir()
 
@@ -146,7 +203,7 @@ def remove_folder(folder: Path) -> None:
 def open_folder(folder: Path, optional: Container[str] = ()) -> Iterator[tuple[dict[str, Any], dict[str, BinaryIO]]]:
     """Yield the manifest and its files, verified and open, all from one save.
 
-    :param optional: which of `REPLAY_BUFFER` and `PROGRESS` are wanted.
+    :param optional: which of `REPLAY_BUFFER`, `BUFFER_INDEX` and `PROGRESS` are wanted.
     """
     manifest = read_manifest(folder)
     while True:
@@ -155,7 +212,7 @@ def open_folder(folder: Path, optional: Container[str] = ()) -> Iterator[tuple[d
                 files = {
                     name: _open_verified(folder, name, entry, stack)
                     for name, entry in manifest["files"].items()
-                    if name in optional or name not in (REPLAY_BUFFER, PROGRESS)
+                    if name in optional or name not in (REPLAY_BUFFER, BUFFER_INDEX, PROGRESS)
                 }
             except (FileNotFoundError, BadFileError):
                 before, manifest = manifest, read_manifest(folder)

@@ -8,8 +8,12 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
 from vecenv._batches import by_key, map_arrays
+from vecenv.serialize._checkpoint.pieces import Pieces
 
 _FIELDS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+_HER_FIELDS = ("infos", "ep_start", "ep_length")
+# A piece is 1/256 of its array, within these bounds.
+_PIECE_BYTES = 2**16, 2**23
 
 
 def has_independent_rows(buffer: Any) -> bool:
@@ -17,19 +21,66 @@ def has_independent_rows(buffer: Any) -> bool:
     return type(buffer) in (ReplayBuffer, DictReplayBuffer) and not buffer.optimize_memory_usage
 
 
-def write(buffer: Any, file: BinaryIO) -> None:
-    """Pickle the buffer straight from its own memory, less the rows that it has not reached. SB3 opens the result."""
-    stock = type(buffer).__module__.startswith("stable_baselines3.") and not buffer.full
-    arrays = {id(part) for field in _FIELDS if stock for part in by_key(getattr(buffer, field, None)).values()}
+class _Writer(pickle.Pickler):
+    """Pickles a buffer straight from its own memory, less the rows that it has not reached."""
 
-    class Trimming(pickle.Pickler):
-        def reducer_override(self, array: Any) -> Any:
-            if not (isinstance(array, np.ndarray) and id(array) in arrays):
-                return NotImplemented
-            used = array[: buffer.pos + 1]  # optimize_memory_usage writes one row ahead
-            return np.pad, (used, [(0, len(array) - len(used))] + [(0, 0)] * (array.ndim - 1))
+    def __init__(self, buffer: Any, file: BinaryIO, pieces: Pieces | None) -> None:
+        super().__init__(file, 5)
+        self._buffer, self._pieces = buffer, pieces
+        fields = (*_FIELDS, *_HER_FIELDS) if isinstance(buffer, ReplayBuffer) else ()
+        self._by_row = {id(part) for field in fields for part in by_key(vars(buffer).get(field)).values()}
 
-    Trimming(file, 5).dump(buffer)
+    def reducer_override(self, array: Any) -> Any:
+        buffer = self._buffer
+        if not (type(array) is np.ndarray and id(array) in self._by_row and len(array) == buffer.buffer_size):
+            return NotImplemented
+        used = len(array) if buffer.full else buffer.pos + 1  # optimize_memory_usage writes one row ahead
+        if array is vars(buffer).get("infos") and isinstance(buffer, HerReplayBuffer):
+            rows = [(slice(used), array[:used])] if buffer.copy_info_dict else []
+            return np.full, (array.shape, {}, object), None, None, iter(rows)
+        step = max(int(np.clip(array.nbytes // 256, *_PIECE_BYTES)) // max(array[0].nbytes, 1), 1)
+        places = (slice(start, min(start + step, used)) for start in range(0, used, step))
+        return np.zeros, (array.shape, array.dtype), None, None, ((place, array[place]) for place in places)
+
+    def persistent_id(self, array: Any) -> Any:
+        if not (self._pieces and type(array) is np.ndarray and array.nbytes >= _PIECE_BYTES[0] // 2):
+            return None
+        if id(array) in self._by_row or array.dtype.kind not in "biuf":
+            return None
+        return self._pieces.put(np.ascontiguousarray(array).data.cast("B")), array.dtype.str, array.shape
+
+
+def write(buffer: Any, file: BinaryIO, pieces: Pieces | None = None) -> None:
+    """Without `pieces`, SB3 opens the result. With them, the file holds only the names of the large parts."""
+    _Writer(buffer, file, pieces).dump(buffer)
+
+
+def filled_bytes(buffer: Any) -> float:
+    """About what saving it takes. Infinite for a buffer whose observations are not in SB3's arrays."""
+    parts = by_key(vars(buffer).get("observations")).values()
+    return 2 * sum(part[: buffer.size()].nbytes if isinstance(part, np.ndarray) else np.inf for part in parts)
+
+
+def read(file: BinaryIO, pieces: Pieces | None) -> Any:
+    """The rows that the buffer has not reached take no memory."""
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return _pad_lazily if found is np.pad else found
+
+        def persistent_load(self, piece: tuple[str, str, tuple[int, ...]]) -> np.ndarray:
+            assert pieces
+            return np.frombuffer(bytearray(pieces.get(piece[0])), piece[1]).reshape(piece[2])
+
+    return Reader(file).load()
+
+
+def _pad_lazily(used: np.ndarray, widths: list[tuple[int, int]]) -> np.ndarray:
+    """Format 2 calls `np.pad`, which writes every zero."""
+    whole = np.zeros((len(used) + widths[0][1], *used.shape[1:]), used.dtype)
+    whole[: len(used)] = used
+    return whole
 
 
 def end_episodes(buffer: Any) -> None:

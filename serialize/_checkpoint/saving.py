@@ -18,7 +18,7 @@ from vecenv.serialize._checkpoint import environments, replay_buffers
 from vecenv.serialize._checkpoint.agent import Agent, write_checkpoint
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.archive import Archive, archive_of
-from vecenv.serialize._checkpoint.folder import MODEL
+from vecenv.serialize._checkpoint.folder import MODEL, REPLAY_BUFFER
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, is_named
 from vecenv.serialize._checkpoint.pipeline import Pipeline, training_chain
 
@@ -39,6 +39,7 @@ def save_stable_model(
     :param replay_buffer: also save an off-policy model's buffer, for `load_model`.
     :param ignore_layers: your layers, or their classes, that only serve training. The policy plays without them.
     :raises TypeError: if the model's policy is not a torch network.
+    :raises FileExistsError: if the folder is that of a run, or the save would overwrite a file of your own.
     :raises ValueError: if the result would not load. Nothing is written then.
     """
     folder = as_path(output_dir)
@@ -49,7 +50,7 @@ def write_agent(folder: Path, agent: Agent, model: BaseAlgorithm, with_buffer: b
     buffer = getattr(model, "replay_buffer", None)
     if with_buffer and buffer is None:
         raise ValueError(f"{type(model).__name__} has no replay buffer to save. Drop replay_buffer=True.")
-    write_checkpoint(folder, agent, partial(replay_buffers.write, buffer) if with_buffer else None)
+    write_checkpoint(folder, agent, {REPLAY_BUFFER: partial(replay_buffers.write, buffer)} if with_buffer else None)
 
 
 def agent_of(folder: Path, model: BaseAlgorithm, given: VecEnv | None, ignored: Sequence[IgnoredLayer]) -> Agent:

@@ -18,6 +18,7 @@ from vecenv._lazy import contrib_class, maskable_policy_class, require
 from vecenv._policies.stock import generators_kept
 from vecenv._types import Key, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
+from vecenv.serialize._checkpoint.environments import warn_of_wrappers
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import space_to_json
 from vecenv.serialize._onnx.policy import METADATA_KEY, OnnxPolicy
@@ -57,6 +58,7 @@ def export_onnx(
     agent = read_agent(checkpoint_dir, None, statistics, custom_objects=custom_objects)
     layers = stand_in(agent.pipeline)
     agent.warn_of_notes()
+    warn_of_wrappers(agent.environment, output_file)
     policy = agent.archive.policy("cpu")
     graph = _Graph(policy, Pipeline.of(chain(layers))).eval()
     model = _export(graph)

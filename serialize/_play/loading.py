@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +31,9 @@ from vecenv.serialize._play.pipeline import for_training
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._vec_normalize import VecNormalize, attach, is_normalized
+
+#: The models that `load_model` has returned. `resumable_learn` keeps their step count.
+LOADED: weakref.WeakSet[BaseAlgorithm] = weakref.WeakSet()
 
 
 def vectorized(venv: Any) -> Any:
@@ -78,7 +82,8 @@ def load_model(
 ) -> Any:
     """Load a model to train on, with its layers rebuilt around `venv`, which may be of any size.
 
-    Go on with `model.learn(n, reset_num_timesteps=False)`. A seeded run starts episodes that it has not seen.
+    Go on with `model.learn(n, reset_num_timesteps=False)`, or with `resumable_learn`.
+    A seeded run starts episodes that it has not seen.
 
     :param venv: the bare environment, inside any layers of your own. Those are moved to their places in training.
     :param replay_buffer: whether to load the saved buffer too. The default leaves it, and warns if there is one.
@@ -113,6 +118,7 @@ def load_model(
         layered.seed(seed_for_life(abs(seed), model.num_timesteps, 0))
     if isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != model.n_envs:
         model.action_noise = model.action_noise.base_noise  # learn() vectorizes it again
+    LOADED.add(model)
     if replay_buffer:
         replay_buffers.restore(model, agent.replay_buffer)
         replay_buffers.end_episodes(vars(model)["replay_buffer"])

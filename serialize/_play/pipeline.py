@@ -39,6 +39,12 @@ def missing_from(pipeline: Pipeline, venv: sb3.VecEnv) -> list[Transform]:
     bare = members[0]
     while present and not present[0][1].replayable and [present[0][1]] != needed[:1]:
         bare = present.pop(0)[0]
+    for (_, ours), saved in zip(present, needed):
+        if isinstance(ours, Normalize) and isinstance(saved, Normalize) and (found := ours.differences(saved)):
+            raise ValueError(
+                f"The VecNormalize of venv has other settings or statistics than that of training: {', '.join(found)}. "
+                "Use load_vec_normalize to get the saved one."
+            )
     if [t for _, t in present] != needed[: len(present)]:
         has = " -> ".join(["environment", *(str(t) for _, t in present)])
         raise ValueError(

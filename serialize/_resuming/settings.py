@@ -1,13 +1,20 @@
 """What a script chose, in words that two runs of it can compare."""
 
-import inspect
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
+from vecenv._engine.description import arguments_from
+from vecenv._engine.keeping.keeper import arguments_of
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
 from vecenv.serialize._checkpoint.spaces import space_to_json
@@ -16,17 +23,12 @@ from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._transforms.stack import FrameStack
 
 #: Arguments that change no result, or that the run itself changes.
-IRRELEVANT = ("self", "env", "policy", "device", "verbose", "tensorboard_log")
+IRRELEVANT = ("self", "env", "policy", "device", "verbose", "tensorboard_log", "fused")
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 
 
-def arguments_of(instance: object) -> set[str]:
-    """The names of the parameters of its constructors."""
-    constructors = (vars(kind).get("__init__") for kind in type(instance).__mro__)
-    return {name for each in constructors if inspect.isfunction(each) for name in inspect.signature(each).parameters}
-
-
-def settings_of(model: BaseAlgorithm, total_timesteps: int) -> dict[str, str]:
+def settings_of(model: BaseAlgorithm, folder: Path) -> dict[str, list[str]]:
+    """Each is spelled three ways: as it is, and with any strings taken for paths, absolute and relative to `folder`."""
     members = chain(model.get_env())
     values = {name: vars(model)[name] for name in sorted(arguments_of(model) & vars(model).keys() - {*IRRELEVANT})}
     for name in _SCHEDULES:
@@ -38,7 +40,6 @@ def settings_of(model: BaseAlgorithm, total_timesteps: int) -> dict[str, str]:
         "algorithm": type(model).__name__.lower() if own else name_of(type(model)),
         "policy": type(model.policy),
         "weights": [tuple(tensor.shape) for tensor in model.policy.state_dict().values()],
-        "total_timesteps": total_timesteps,
         "n_envs": model.n_envs,
         "observation_space": space_to_json(members[0].observation_space),
         "action_space": space_to_json(model.action_space),
@@ -50,30 +51,63 @@ def settings_of(model: BaseAlgorithm, total_timesteps: int) -> dict[str, str]:
     if environment := description_of(members[0]):
         values |= {"environment": environment["id"], "env_kwargs": environment["kwargs"]}
         values["wrappers"] = [*zip(wrapper_names(environment), (each["kwargs"] for each in environment["wrappers"]))]
-    return {name: _words(value) for name, value in values.items()}
+        values |= {"has arguments": True} if "arguments" in environment else {}
+        values |= {
+            f"env_kwargs[{name!r}]": each for name, each in arguments_from(environment.get("arguments", {})).items()
+        }
+    spellings = str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))
+    return {name: [_words(value, spell) for spell in spellings] for name, value in values.items()}
 
 
-def _words(value: Any) -> str:
+def _as_path(start: str | None, text: str) -> str:
+    """Spell a path from `start`, or else from the root. A plain word stays as it is."""
+    if os.path.dirname(text) or os.path.exists(text):
+        with suppress(ValueError):  # on another drive
+            return os.path.relpath(os.path.realpath(text), start) if start else os.path.realpath(text)
+    return text
+
+
+def _words(value: Any, spell: Callable[[str], str]) -> str:
+    if isinstance(value, str | os.PathLike) and not isinstance(value, Enum) and "\0" not in os.fspath(value):
+        return repr(spell(os.fspath(value)))
     if isinstance(value, np.ndarray | np.generic):
         return str(value.tolist())
     if value is None or isinstance(value, bool | int | float | str | Enum):
         return repr(value)
     if isinstance(value, dict):
-        return "{" + ", ".join(sorted(f"{key}: {_words(item)}" for key, item in value.items())) + "}"
+        return "{" + ", ".join(sorted(f"{key}: {_words(item, spell)}" for key, item in value.items())) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_words, value)) + "]"
+        return "[" + ", ".join(_words(item, spell) for item in value) + "]"
     if isinstance(value, VectorizedActionNoise):
-        return _words(value.base_noise)
+        return _words(value.base_noise, spell)
     if isinstance(value, ActionNoise):
-        return type(value).__name__ + _words({k: v for k, v in vars(value).items() if k != "noise_prev"})
+        return type(value).__name__ + _words({k: v for k, v in vars(value).items() if k != "noise_prev"}, spell)
     return getattr(value, "__name__", type(value).__name__)
 
 
-def check_unchanged(before: dict[str, str], now: dict[str, str], folder: object) -> None:
-    # What only one side has comes from another version of a library, or another backend.
-    changed = [f"{k} was {before[k]:.200} and is now {v:.200}" for k, v in now.items() if before.get(k, v) != v]
+def _plainly(words: str) -> str:
+    """Equal for 100000 and 1e5, and for a tuple and a list."""
+    return re.sub(r"(?<=\d)\.0\b", "", re.sub(r"\{\$tuple: (\[[^{}]*\])\}", r"\1", words))
+
+
+def check_unchanged(before: dict[str, Any], now: dict[str, list[str]], folder: Path) -> None:
+    """Format 2 has one spelling of each. What only one side has comes from another version of a library."""
+    before = {name: [words] if isinstance(words, str) else words for name, words in before.items()}
+    if "has arguments" in before and "has arguments" in now:
+        given = [name for name in {**before, **now} if name.startswith("env_kwargs[")]
+        before, now = ({**{name: ["its default"] for name in given}, **each} for each in (before, now))
+    changed = [
+        f"{name} was {before[name][0]:.200} and is now {words[0]:.200}"
+        for name, words in now.items()
+        if name in before and all(_plainly(old) != _plainly(new) for old, new in zip(before[name], words))
+    ]
     if changed:
-        raise ValueError(
-            f"{folder} holds a run of another script: {'; '.join(changed)}. Change that back, or use another folder. "
-            "To train on from this run with other settings, use load_model."
-        )
+        raise refusal(folder, changed)
+
+
+def refusal(folder: Path, changes: list[str]) -> ValueError:
+    return ValueError(
+        f"{folder} holds a run of another script: {'; '.join(changes)}. Change that back, or use another folder. To go "
+        f"on regardless, give resumable_learn a new folder and the model from load_model({str(folder)!r}, venv, ...), "
+        "with the new settings as further arguments."
+    )

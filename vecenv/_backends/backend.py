@@ -22,6 +22,9 @@ from vecenv._engine.worker import InlineWorker, Transport
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError, warn
 from vecenv._types import Actions, EnvFn, Info, OnFailure, RecvReturn, WorkerCount
 
+#: Methods that are no part of how an environment was set up.
+_NOT_REPEATED = ("reset", "step", "render", "close", "seed")
+
 
 def check_env_fns(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
     """Return `env_fns` as a list, or say what is wrong with it."""
@@ -195,7 +198,7 @@ class Backend(CheckedVecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set the attribute on each environment's outermost wrapper."""
-        call = Call(f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value))
+        call = Call(f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value), may_change=True)
         if any(self._call(indices, call, replay_as=("set_attr", attr_name))):
             self._warn_once(
                 f"set_attr({attr_name!r}, ...) set it on the outermost wrapper only, and the environment inside "
@@ -206,9 +209,16 @@ class Backend(CheckedVecEnv):
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each environment, and return the results."""
-        call = Call(f"{method_name}()", calls.env_method, (method_name, method_args, method_kwargs))
-        sets = method_name == "set_wrapper_attr" and method_args
-        return self._call(indices, call, replay_as=(method_name, method_args[0]) if sets else None)
+        own = method_name not in _NOT_REPEATED
+        call = Call(f"{method_name}()", calls.env_method, (method_name, method_args, method_kwargs), may_change=own)
+        if method_name == "set_wrapper_attr" and method_args:
+            return self._call(indices, call, replay_as=(method_name, method_args[0]))
+        if not (own and (restarts := self._scheduler.restarts)):
+            return self._call(indices, call)
+        chosen = self._indices(indices)
+        answers = self._call(chosen, call._replace(function=calls.watched_method))
+        restarts.note_command([index for index, (_, commanded) in zip(chosen, answers) if commanded], call)
+        return [value for value, _ in answers]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Whether each environment has a wrapper of that class."""

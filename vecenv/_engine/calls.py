@@ -1,6 +1,7 @@
 """What `get_attr` and its kin run beside each environment."""
 
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import gymnasium as gym
@@ -34,6 +35,16 @@ def set_attr(env: gym.Env, name: str, value: Any) -> bool:
 
 def env_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def watched_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    """Also return whether the call was a command: it returned nothing, or it assigned to an attribute."""
+    members = description.members_of(env)
+    before = [list(vars(member).values()) for member in members]
+    value = env_method(env, name, args, kwargs)
+    after = [vars(member).values() for member in members]
+    same = all(len(old) == len(new) and all(map(is_, old, new)) for old, new in zip(before, after))
+    return value, value is None or not same
 
 
 def call_or_get(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

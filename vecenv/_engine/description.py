@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from contextlib import suppress
 from typing import Any, TypedDict
 
@@ -10,6 +11,8 @@ import numpy as np
 
 #: The attribute in which `make_vec_env` notes a wrapper's class, its arguments and what it was put around.
 MADE_BY = "_vecenv_made_by"
+#: The attribute in which `make_vec_env` notes the plain arguments of a factory, and whether that was all of a class's.
+MADE_WITH = "_vecenv_made_with"
 _ADDED_BY_MAKE = ("PassiveEnvChecker", "OrderEnforcing", "RenderCollection", "HumanRendering")
 _WATCHING = ("Monitor", "RecordEpisodeStatistics", "RecordVideo", "CountFrames", "_FrameMeter", "HookedEnv")
 _LIBRARIES = ("gymnasium.", "stable_baselines3.", "vecenv.")
@@ -24,7 +27,13 @@ class WrapperEntry(TypedDict):
     implied: bool
 
 
-class Description(TypedDict):
+class _Factory(TypedDict, total=False):
+    #: Without an id: the factory's arguments that are plain data, and "module:class" if it can be called again.
+    arguments: dict[str, Any]
+    entry_point: str
+
+
+class Description(_Factory):
     id: str | None
     #: The module that registers the id.
     module: str | None
@@ -35,6 +44,11 @@ class Description(TypedDict):
 
 def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def members_of(env: gym.Env) -> list[Any]:
+    """Return the wrappers, outermost first, and then the environment."""
+    return [env, *members_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
 def describe(env: gym.Env) -> Description:
@@ -55,7 +69,12 @@ def describe(env: gym.Env) -> Description:
             wrappers.insert(0, {"name": class_name(kind), "kwargs": plain_arguments(kwargs), "implied": implied})
         env = env.env
     if not isinstance(spec := env.spec, gym.envs.registration.EnvSpec):
-        return {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
+        found: Description = {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
+        if MADE_WITH in vars(env):
+            found["arguments"], repeatable = vars(env)[MADE_WITH]
+            if repeatable:
+                found["entry_point"] = class_name(type(env))
+        return found
     kwargs = {name: value for name, value in {**spec.kwargs, **limit}.items() if name != "render_mode"}
     return {"id": spec.id, "module": type(env).__module__, "kwargs": plain_arguments(kwargs), "wrappers": wrappers}
 
@@ -87,6 +106,7 @@ def plain_arguments(kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def _to_json(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if type(value) is float and not math.isfinite(value):
         return {"$float": str(value)}
     if value is None or type(value) in (bool, int, float, str):

@@ -14,6 +14,8 @@ class Call(NamedTuple):
     name: str
     function: Callable[..., Any]
     args: tuple[object, ...] = ()
+    #: Whether it is the user's, and may change the environment. Repeating an episode repeats such calls.
+    may_change: bool = False
 
 
 class Reply(NamedTuple):

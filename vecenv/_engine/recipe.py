@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv._engine.compatibility import as_gymnasium
-from vecenv._engine.description import MADE_BY
+from vecenv._engine.description import MADE_BY, MADE_WITH, plain_arguments
 from vecenv._engine.shard import REBUILDING
 
 Wrapper = Callable[..., gym.Env]
@@ -57,7 +57,10 @@ class Recipe:
         with suppress(ValueError, TypeError):  # some callables have no signature
             if "in_evaluation" in inspect.signature(self.env_id).parameters:
                 kwargs.setdefault("in_evaluation", self.in_evaluation)
-        return as_gymnasium(self.env_id(**kwargs))
+        plain = {name: found[name] for name, value in kwargs.items() if (found := plain_arguments({name: value}))}
+        env = as_gymnasium(self.env_id(**kwargs))
+        vars(env.unwrapped)[MADE_WITH] = plain, type(env.unwrapped) is self.env_id and len(plain) == len(kwargs)
+        return env
 
     def _monitored(self, env: gym.Env) -> gym.Env:
         if self.monitor_dir is None:

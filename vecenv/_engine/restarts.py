@@ -16,6 +16,7 @@ from vecenv._types import Info
 _log = logging.getLogger("vecenv")
 # An environment that lasts an episode, or this many steps, is flaky rather than broken.
 _STEPS_OF_GOOD_HEALTH = 50
+_MAX_COMMANDS = 1000
 
 
 def seed_for_life(seed: int | None, index: int, life: int) -> int | None:
@@ -39,6 +40,7 @@ class Restarts:
         self._lives = [0] * n_envs
         self._born = [time.monotonic()] * n_envs
         self._replays: list[dict[Hashable, Call]] = [{} for _ in range(n_envs)]
+        self._commands: dict[str, int] = {}
         #: For environments that failed lately: [failures in a row, good steps since].
         self._streaks: dict[int, list[int]] = {}
 
@@ -53,6 +55,11 @@ class Restarts:
         for index in indices:
             self._replays[index].pop(key, None)
             self._replays[index][key] = call
+
+    def note_command(self, indices: Sequence[int], call: Call) -> None:
+        """Repeat `call` on replacements, after the earlier ones. Of each method, the latest calls are kept."""
+        self._commands[call.name] = count = self._commands.get(call.name, -1) + 1
+        self.note_call(indices, (call.name, count % _MAX_COMMANDS), call)
 
     def note_seen(self, buffer: StepBuffer, indices: list[int] | EllipsisType) -> None:
         """Keep the observations that the caller was given: a worker may die with its results half written."""

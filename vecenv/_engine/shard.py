@@ -15,6 +15,7 @@ import numpy as np
 
 from vecenv._engine.compatibility import as_gymnasium, checking_step, is_packable, wrong_count
 from vecenv._engine.failures import ContractError, Failure
+from vecenv._engine.keeping.journal import journal_of
 from vecenv._engine.protocol import (
     Build,
     Call,
@@ -229,7 +230,10 @@ class Shard:
         return failures
 
     def _call_one(self, index: int, call: Call) -> Any:
-        value = call.function(self.envs[index - self.start], *call.args)
+        env = self.envs[index - self.start]
+        value = call.function(env, *call.args)
+        if call.may_change and (journal := journal_of(env)):
+            journal.note_call(call.function, call.args)
         if isinstance(value, Replacement):
             self.envs[index - self.start] = value.env
             return None

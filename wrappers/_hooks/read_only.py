@@ -44,3 +44,15 @@ def is_read_only(callback: sb3.BaseCallback | None, venv: VecEnv | None) -> bool
 def only_steps(venv: VecEnv) -> bool:
     """Whether the layers of `venv` do nothing to the environments but step them."""
     return all(type(layer) in KINDS and KINDS[type(layer)].only_steps for layer in chain(venv)[1:])
+
+
+def callbacks_in(callback: sb3.BaseCallback | None) -> list[sb3.BaseCallback]:
+    """Return `callback` and every callback nested in it."""
+    if callback is None:
+        return []
+    children = callback.callbacks if isinstance(callback, sb3.CallbackList) else []
+    children = [*children, *(vars(callback).get(name) for name in ("callback", "callback_on_new_best"))]  # type: ignore[list-item]
+    return [
+        callback,
+        *(each for child in children if isinstance(child, sb3.BaseCallback) for each in callbacks_in(child)),
+    ]

@@ -55,10 +55,17 @@ class Normalize(Transform):
         return "VecNormalize"
 
     def __eq__(self, other: object) -> bool:
-        ours = self.statistics
-        return isinstance(other, Normalize) and all(
-            key in ours and np.array_equal(ours[key].mean, part.mean) for key, part in other.statistics.items()
-        )
+        return isinstance(other, Normalize) and not self.differences(other)
+
+    def differences(self, other: "Normalize") -> list[str]:
+        """Name what makes the two give other observations."""
+        ours, theirs = self.statistics, other.statistics
+        if ours.keys() != theirs.keys():
+            return ["normalized keys"]
+        found = [name for name in ("clip_obs", "epsilon") if not np.array_equal(self.state[name], other.state[name])]
+        for name, word in (("mean", "means"), ("var", "variances")):
+            found += [word] * any(not np.array_equal(getattr(ours[k], name), getattr(theirs[k], name)) for k in ours)
+        return found
 
     @property
     def statistics(self) -> dict[Key, RunningMeanStd]:

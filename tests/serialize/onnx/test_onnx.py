@@ -2,6 +2,7 @@ import json
 import sys
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -105,4 +106,11 @@ def test_what_cannot_be_exported_says_why(tmp_path, monkeypatch):
     assert not (tmp_path / "policy.onnx").exists()
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r'pip install "vecenv\[onnx\]"'):
+        export_onnx(tmp_path, tmp_path / "policy.onnx")
+
+
+def test_the_wrappers_that_the_file_lacks_are_named(tmp_path):
+    env = gym.wrappers.ClipReward(gym.wrappers.TimeAwareObservation(envs.cartpole()), 0, 1)
+    save_stable_model(tmp_path, vecenv.A2C("MlpPolicy", env))
+    with pytest.warns(UserWarning, match="wrappers of training: TimeAwareObservation. Its input"):
         export_onnx(tmp_path, tmp_path / "policy.onnx")

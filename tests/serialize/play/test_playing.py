@@ -186,7 +186,10 @@ def test_a_users_layer_outside_the_normalizer_brings_the_saved_statistics(tmp_pa
     save_stable_model(tmp_path, model)
     venv = Doubling(load_vec_normalize(tmp_path, bare_env("PPO")))
     assert_same(actions_of(load_policy("ppo", tmp_path, venv), venv, 20), actions_of(model, model.get_env(), 20))
-    with pytest.raises(ValueError, match="other settings or statistics"):
+    venv.venv.clip_obs = 1.0
+    with pytest.raises(ValueError, match="than that of training: clip_obs"):
+        load_policy("ppo", tmp_path, venv)
+    with pytest.raises(ValueError, match="other settings or statistics.*variances"):
         load_policy("ppo", tmp_path, Doubling(vecenv.VecNormalize(bare_env("PPO"))))
 
 

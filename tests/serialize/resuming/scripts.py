@@ -1,9 +1,11 @@
 """Training scripts that can be stopped at a given step, or run as a program and killed."""
 
 import sys
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common.callbacks import BaseCallback
@@ -54,6 +56,14 @@ class KillAt(BaseCallback):
         if self.num_timesteps >= self.step:
             raise Killed
         return True
+
+
+def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_freq=30):
+    for step in stops:
+        with pytest.raises(Killed), closing((model := make()).env):
+            resumable_learn(model, total, folder, save_freq=save_freq, callback=[*callbacks(model), KillAt(step)])
+    with closing((model := make()).env):
+        return resumable_learn(model, total, folder, save_freq=save_freq, callback=callbacks(model))
 
 
 def announce(variables, _):

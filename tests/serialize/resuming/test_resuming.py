@@ -1,6 +1,7 @@
 """A run that is killed and started again ends with the weights of one that never was."""
 
 import csv
+import os
 import random
 import shutil
 import signal
@@ -10,6 +11,7 @@ import warnings
 from contextlib import closing, contextmanager
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import stable_baselines3 as sb3
@@ -21,17 +23,9 @@ import vecenv
 from tests import envs
 from tests.conftest import posix_only
 from tests.oracle import ROOT, assert_same, run_script, statistics_of, weights_of
-from tests.serialize.resuming.scripts import SCRIPTS, KillAt, Killed, build, her
+from tests.serialize.resuming.scripts import SCRIPTS, KillAt, build, her, stop_and_go
 from vecenv.rollout import AsyncSAC
 from vecenv.serialize import load_policy, make_eval_env, resumable_learn, save_stable_model
-
-
-def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_freq=30):
-    for step in stops:
-        with pytest.raises(Killed), closing((model := make()).env):
-            resumable_learn(model, total, folder, save_freq=save_freq, callback=[*callbacks(model), KillAt(step)])
-    with closing((model := make()).env):
-        return resumable_learn(model, total, folder, save_freq=save_freq, callback=callbacks(model))
 
 
 def _pong():
@@ -82,7 +76,7 @@ def test_logs_and_the_best_score_go_on(tmp_path):
         stop_and_go(make, 192, tmp_path / name, stops, callbacks)
         resumable_learn(make(), 192, tmp_path / name)  # which empties the logs again, and must refill them
         log, monitor = ((tmp_path / name / file).read_text().splitlines() for file in ("progress.csv", "1.monitor.csv"))
-        columns = ("time/total_timesteps", "rollout/ep_rew_mean", "train/loss", "eval/mean_reward")
+        columns = ("time/iterations", "time/total_timesteps", "rollout/ep_rew_mean", "train/loss", "eval/mean_reward")
         rows = [[row[column] for column in columns] for row in csv.DictReader(log)]
         return rows, [row["r"] for row in csv.DictReader(monitor[1:])], judges[-1].evaluations_results
 
@@ -91,10 +85,24 @@ def test_logs_and_the_best_score_go_on(tmp_path):
     assert outcome("broken", [70, 140]) == expected
 
 
+class _Unrepeatable(envs.Counter):
+    def observe(self):
+        return np.float32([*os.urandom(3)]) / 3
+
+
+def _on_supersuit():
+    return pytest.importorskip("supersuit").concat_vec_envs_v1(_one_cartpole(), 2, base_class="stable_baselines3")
+
+
+def _one_cartpole():
+    return pytest.importorskip("supersuit").vector.SingleVecEnv([envs.cartpole])
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: vecenv.A2C("MlpPolicy", envs.GlobalRandom(7), seed=0), "could not be brought back"),
+        (lambda: vecenv.A2C("MlpPolicy", _Unrepeatable(7), seed=0), "could not be brought back"),
+        (lambda: sb3.A2C("MlpPolicy", _on_supersuit()), "could not be brought back"),
         (lambda: AsyncSAC("MlpPolicy", vecenv.make_vec_env("Pendulum-v1", 2), learning_starts=90), "cannot go back"),
     ],
 )
@@ -106,13 +114,13 @@ def test_what_cannot_be_brought_back_gets_new_episodes(make, cause, tmp_path):
 
 def test_a_changed_script_and_another_checkpoint_are_refused(tmp_path):
     resumable_learn(build("PPO Pendulum-v1"), 32, tmp_path)
-    with pytest.raises(
-        ValueError, match=r"gamma was 0.99 and is now 0.9; learning_rate was \[0.001.*total_timesteps was 32"
-    ):
+    with pytest.raises(ValueError, match=r"gamma was 0.99 and is now 0.9; learning_rate was \[0.001.*load_model"):
         resumable_learn(build("PPO Pendulum-v1", gamma=0.9, learning_rate=lambda _: 1e-3), 64, tmp_path)
-    save_stable_model(tmp_path, build("PPO Pendulum-v1"))
+    with pytest.raises(ValueError, match="total_timesteps was 32 and is now 16"):
+        resumable_learn(build("PPO Pendulum-v1"), 16, tmp_path)
+    save_stable_model(tmp_path / "plain", build("PPO Pendulum-v1"))
     with pytest.raises(ValueError, match="did not write, and would overwrite"):
-        resumable_learn(build("PPO Pendulum-v1"), 32, tmp_path)
+        resumable_learn(build("PPO Pendulum-v1"), 32, tmp_path / "plain")
 
 
 def test_format_version_2_still_opens_and_goes_on(tmp_path):

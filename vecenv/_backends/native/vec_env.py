@@ -33,7 +33,7 @@ class NativeVecEnv(CheckedVecEnv):
         super().__init__(n_envs, engine.observation_space, engine.action_space)
         self.metadata = {key: value for key, value in engine.envs.metadata.items() if key != "autoreset_mode"}
         self._everyone = np.arange(n_envs)
-        self._returns, self._lengths, self._start = np.zeros(n_envs), np.zeros(n_envs, np.int64), time.time()
+        self._returns, self._lengths, self.t_start = np.zeros(n_envs), np.zeros(n_envs, np.int64), time.time()
         self._writers: list[ResultsWriter] = []
         self._started = False
         #: The environments that the engine is stepping, and the actions that wait for it.
@@ -117,7 +117,7 @@ class NativeVecEnv(CheckedVecEnv):
         return step.observations, step.rewards.astype(np.float32), step.terminated | step.truncated, step.infos, env_ids
 
     def _record_episode(self, index: int, info: Info) -> None:
-        seconds = round(time.time() - self._start, 6)
+        seconds = round(time.time() - self.t_start, 6)
         episode = {"r": round(float(self._returns[index]), 6), "l": int(self._lengths[index]), "t": seconds}
         info.setdefault("episode", episode)  # a Monitor inside knows better
         self._returns[index] = self._lengths[index] = 0
@@ -195,7 +195,7 @@ class NativeVecEnv(CheckedVecEnv):
 
 def write_monitor_files(venv: NativeVecEnv, folder: str, start_index: int, env_id: str) -> None:
     """Log each environment's episodes where `make_vec_env` has SB3's Monitor log them."""
-    header: Any = {"t_start": vars(venv)["_start"], "env_id": env_id}
+    header: Any = {"t_start": venv.t_start, "env_id": env_id}
     paths = (os.path.join(folder, str(start_index + index)) for index in range(venv.num_envs))
     vars(venv)["_writers"] = [ResultsWriter(path, header) for path in paths]
 

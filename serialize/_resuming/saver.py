@@ -1,0 +1,234 @@
+"""The callback that saves a run at the start of a rollout, and puts it back at that same point."""
+
+import io
+import os
+import pickle
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+
+from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._engine.restarts import seed_for_life
+from vecenv._errors import warn
+from vecenv._files import BadFileError
+from vecenv.serialize._checkpoint import replay_buffers
+from vecenv.serialize._checkpoint.agent import read_checkpoint, write_checkpoint
+from vecenv.serialize._checkpoint.folder import BUFFER_INDEX, MANIFEST, PROGRESS, REPLAY_BUFFER
+from vecenv.serialize._checkpoint.layers import IgnoredLayer
+from vecenv.serialize._checkpoint.pieces import Pieces
+from vecenv.serialize._checkpoint.saving import agent_of
+from vecenv.serialize._checkpoint.spaces import SpacesOnly
+from vecenv.serialize._resuming import format2, logs
+from vecenv.serialize._resuming.state import RunState
+from vecenv.serialize._resuming.vector_envs import venvs_of
+from vecenv.wrappers._hooks.read_only import callbacks_in, read_only
+from vecenv.wrappers._layer import chain
+from vecenv.wrappers._vec_normalize import original_obs
+
+#: The content of progress.pkl; see docs/formats.md.
+Progress = dict[str, Any]
+_SAVE_SECONDS = 60.0
+# By default, saves take at most this share of the time.
+_SAVE_SHARE = 0.02
+# A smaller replay buffer is written whole, into the file that SB3 opens.
+_WHOLE_BUFFER_BYTES = 2**18
+
+
+def read_progress(folder: Path) -> Progress | None:
+    if not (folder / MANIFEST).exists():
+        return None
+    if (data := read_checkpoint(folder, [PROGRESS]).progress) is None:
+        raise ValueError(
+            f"{folder} holds a checkpoint that resumable_learn did not write, and would overwrite. Use another "
+            "folder; load_model trains on from this one."
+        )
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise _unreadable(folder, error) from error
+
+
+def _unreadable(folder: Path, error: Exception) -> BadFileError:
+    return BadFileError(
+        f"{folder / PROGRESS} cannot be unpickled here ({error!r}). Install the versions in {MANIFEST}, or train on "
+        "from it with load_model."
+    )
+
+
+@read_only
+class SaveAndRestoreCallback(BaseCallback):
+    """Comes first among the callbacks. By the first rollout, `learn` has set all up as it did the first time."""
+
+    state: RunState
+    #: The run that is still to be put back.
+    pending: Progress | None = None
+    #: Whether SIGTERM has arrived.
+    terminated = False
+
+    def __init__(
+        self,
+        model: Any,
+        folder: Path,
+        callbacks: list[BaseCallback],
+        save_freq: int | None,
+        ignored: Sequence[IgnoredLayer],
+    ) -> None:
+        super().__init__()
+        self._model, self._folder, self._callbacks = model, folder, callbacks
+        self._save_freq, self._ignored = save_freq, ignored
+        self._pieces, self._venvs = Pieces(folder), venvs_of(model, callbacks)
+        #: What each save records besides the state.
+        self.facts: Progress = {}
+        #: Closed when the run ends.
+        self.stack = ExitStack()
+        self._saved_at, self._next_save = model.num_timesteps, time.monotonic() + _SAVE_SECONDS
+        self._iterations, self._in_rollout, self._named = 0, False, set[str]()
+        self._at_the_end: Progress = {}
+
+    def _on_training_start(self) -> None:
+        self._saved_at = self._model.num_timesteps
+
+    def _on_rollout_start(self) -> None:
+        self._in_rollout = True
+        if saved := self.pending:
+            self._resume(saved)
+            self.pending = None
+            return
+        if self._save_freq:
+            due = self._model.num_timesteps // self._save_freq > self._saved_at // self._save_freq
+        else:
+            due = time.monotonic() >= self._next_save
+        if due or self.terminated:
+            self._save(self._capture, finished=False)
+        if self.terminated:
+            raise SystemExit
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_end(self) -> None:
+        self._iterations, self._in_rollout = self._iterations + 1, False
+
+    def _on_training_end(self) -> None:
+        """A longer run would go on from here, before the other callbacks hear of the end."""
+        self._at_the_end = self._capture()
+
+    def save_finished(self) -> None:
+        ended = {"stopped": self._in_rollout, "afterwards": self.state.save({}, with_envs=False)[0]}
+        self._save(lambda: {**self._at_the_end, **ended}, finished=True)
+
+    def _capture(self) -> Progress:
+        model = self._model
+        if isinstance(model, LeanAlgorithm):
+            model._fast.settle()
+        state, lost = self.state.save(logs.pending_values(model.logger))
+        if new := [name for name in lost if name not in self._named]:
+            self._named.update(new)
+            warn(
+                f"resumable_learn cannot save {', '.join(new)}. After a kill, each is as the script makes it. If the "
+                "run depends on its state, keep that in plain attributes, or give the environment clone_state() and "
+                "restore_state(state)."
+            )
+        seconds = (time.time_ns() - model.start_time) / 1e9
+        own_folder = os.path.basename(model.logger.dir or "") if model.tensorboard_log else None
+        counts = {"num_timesteps": model.num_timesteps, "iterations": self._iterations, "seconds": seconds}
+        return {"state": state, "tensorboard": own_folder, **counts}
+
+    def _save(self, capture: Any, finished: bool) -> None:
+        model, pieces, start = self._model, self._pieces, time.monotonic()
+        agent, progress = agent_of(self._folder, model, None, self._ignored), capture()
+        pieces.begin_save()
+        progress |= {**self.facts, "finished": finished, "logs": logs.save_logs(model, self._venvs, pieces)}
+        files: dict[str, Any] = {PROGRESS: pickle.dumps(progress, 5)}
+        if (buffer := vars(model).get("replay_buffer")) is not None:
+            if finished or replay_buffers.filled_bytes(buffer) < _WHOLE_BUFFER_BYTES:
+                files[REPLAY_BUFFER] = partial(replay_buffers.write, buffer)
+            else:
+                replay_buffers.write(buffer, index := io.BytesIO(), pieces)
+                files[BUFFER_INDEX] = index.getvalue()
+        write_checkpoint(self._folder, agent, files, pieces.used)
+        now = time.monotonic()
+        self._saved_at, self._next_save = model.num_timesteps, now + max(_SAVE_SECONDS, (now - start) / _SAVE_SHARE)
+
+    def restore_logs(self, saved: Progress) -> None:
+        if "state" in saved:
+            logs.restore_logs(self._model, self._venvs, saved["logs"], self._pieces)
+        else:
+            format2.restore_old_logs(self._model, saved)
+
+    def restore_finished(self, saved: Progress) -> None:
+        self._restore_weights()
+        if "state" in saved:
+            self._restore_state(saved["afterwards"], with_envs=False)
+        else:
+            format2.restore_old_state(self._model, self._callbacks, saved, goes_on=False)
+        self._model._last_obs = None  # so that a further learn() resets
+
+    def _restore_weights(self) -> None:
+        """And the replay buffer. Both go into the objects that are there, which `learn` already holds."""
+        model, agent = self._model, read_checkpoint(self._folder, [REPLAY_BUFFER], self._pieces)
+        _, weights, variables = load_from_zip_file(io.BytesIO(agent.archive.content), False, device=model.device)
+        model.set_parameters(weights, device=model.device)
+        for name, tensor in (variables or {}).items():
+            if tensor is not None:
+                recursive_getattr(model, name).data.copy_(tensor.data)
+        if agent.replay_buffer is not None:
+            kept = vars(agent.replay_buffer).items()
+            vars(model.replay_buffer).update({name: value for name, value in kept if name not in ("env", "device")})
+
+    def _restore_state(self, state: dict[str, Any], with_envs: bool) -> bool:
+        try:
+            exact, extras = self.state.restore(state, with_envs)
+        except (pickle.UnpicklingError, AttributeError, ImportError) as error:
+            raise _unreadable(self._folder, error) from error
+        if with_envs:
+            logs.restore_pending(self._model.logger, extras)
+        return exact
+
+    def _resume(self, saved: Progress) -> None:
+        model, start = self._model, self._model.num_timesteps
+        self._restore_weights()
+        if "state" in saved:
+            exact, self._iterations = self._restore_state(saved["state"], with_envs=True), saved["iterations"]
+            self.stack.enter_context(logs.counting_on(model, saved["iterations"], saved["seconds"]))
+        else:
+            exact = format2.restore_old_state(model, self._callbacks, saved, goes_on=True)
+            model._num_timesteps_at_start = model.num_timesteps
+        self.restore_logs(saved)  # again, since callbacks and repeated episodes may have written to them
+        self._saved_at = model.num_timesteps
+        if isinstance(model, LeanAlgorithm):
+            model._fast.reconsider(model._fast.unobserved)
+        if saved["finished"] and model.use_sde:  # that save came before the noise of a further rollout was drawn
+            getattr(model, "actor", model.policy).reset_noise(model.n_envs)
+        for callback in callbacks_in(self.locals.get("callback")):
+            if isinstance(callback, ProgressBarCallback):
+                callback.pbar.update(model.num_timesteps - start)
+        in_lockstep = isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm) and getattr(model, "_lockstep", True)
+        if not (exact and in_lockstep):
+            cause = (
+                "The environments could not be brought back"
+                if in_lockstep
+                else f"{type(model).__name__} cannot go back"
+            )
+            warn(f"{cause} to step {model.num_timesteps:,}, so the run goes on from there with new episodes.")
+            _start_new_episodes(model)
+
+
+def _start_new_episodes(model: Any) -> None:
+    replay_buffers.end_episodes(getattr(model, "replay_buffer", None))
+    if isinstance(chain(model.env)[0], SpacesOnly):
+        return  # the environments are on other machines, and start by themselves
+    with suppress(AttributeError):  # SuperSuit's cannot be seeded
+        model.env.seed(seed_for_life(int(np.random.randint(2**31)), model.num_timesteps, 0))
+    model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.n_envs, np.bool_)
+    if (normalizer := model.get_vec_normalize_env()) and isinstance(model, OffPolicyAlgorithm):
+        model._last_original_obs = original_obs(normalizer, model.env)
