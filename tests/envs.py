@@ -213,3 +213,11 @@ class Duel(DataWalk):
         observation, _, *rest = super().step(action)
         first, _, second, _ = self.opponent or (np.eye(3), 0, np.eye(3), 0)
         return observation, float((second @ np.tanh(first @ observation))[action]), *rest
+
+
+class Strict(Sampled):
+    """Refuses an action that is not in its space."""
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return super().step(0)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         unwrap_vec_wrapper,
     )
 
+    from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer
     from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
     from vecenv._algorithms.on_policy import A2C, PPO
     from vecenv._backends.dummy_vec_env import DummyVecEnv
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from vecenv._backends.native.vec_env import NativeVecEnv
     from vecenv._backends.ray_vec_env import RayVecEnv
     from vecenv._backends.subproc_vec_env import SubprocVecEnv
-    from vecenv.wrappers import VecFrameStack, VecNormalize, normalize_reward_fn
+    from vecenv.wrappers import VecFlattenSpaces, VecFrameStack, VecNormalize, normalize_reward_fn
 
 __all__ = [
     "A2C",
@@ -50,6 +51,7 @@ __all__ = [
     "TD3",
     "CloudpickleWrapper",
     "DummyVecEnv",
+    "FrameStackReplayBuffer",
     "GymnasiumVectorEnv",
     "NativeVecEnv",
     "RayVecEnv",
@@ -59,6 +61,7 @@ __all__ = [
     "VecEnv",
     "VecEnvWrapper",
     "VecExtractDictObs",
+    "VecFlattenSpaces",
     "VecFrameStack",
     "VecMonitor",
     "VecNormalize",
@@ -80,9 +83,10 @@ if not TYPE_CHECKING:
         __name__,
         {
             **dict.fromkeys(__all__, "stable_baselines3.common.vec_env"),
-            **dict.fromkeys(["VecFrameStack", "VecNormalize", "normalize_reward_fn"], ".wrappers"),
+            **dict.fromkeys(["VecFlattenSpaces", "VecFrameStack", "VecNormalize", "normalize_reward_fn"], ".wrappers"),
             **dict.fromkeys(["A2C", "PPO"], "._algorithms.on_policy"),
             **dict.fromkeys(["DDPG", "DQN", "SAC", "TD3"], "._algorithms.off_policy"),
+            "FrameStackReplayBuffer": "._algorithms.frame_buffer",
             "DummyVecEnv": "._backends.dummy_vec_env",
             "GymnasiumVectorEnv": "._backends.gymnasium_vector_env",
             "RayVecEnv": "._backends.ray_vec_env",

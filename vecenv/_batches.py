@@ -1,4 +1,4 @@
-"""Observations are arrays, or a dict or tuple of arrays. These functions treat the three alike."""
+"""Observations are arrays, or dicts and tuples of them. These functions treat the three alike."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,10 +16,21 @@ def by_key(value: Any) -> dict[Key, Any]:
 def map_arrays(function: Callable[..., object], first: Observations, *rest: Observations) -> Observations:
     """Apply `function` to the matching arrays of several observations."""
     if isinstance(first, dict):
-        return {key: function(value, *(other[key] for other in rest)) for key, value in first.items()}
+        return {key: _map_part(function, value, *(other[key] for other in rest)) for key, value in first.items()}
     if isinstance(first, tuple):
-        return tuple(function(*parts) for parts in zip(first, *rest))
+        return tuple(_map_part(function, *parts) for parts in zip(first, *rest))
     return function(first, *rest)
+
+
+def _map_part(function: Callable[..., object], first: Observations, *rest: Observations) -> Observations:
+    return map_arrays(function, first, *rest) if _has_parts(first) else function(first, *rest)
+
+
+def _has_parts(value: object) -> bool:
+    """A tuple of numbers has none: environments return such for a Box."""
+    if isinstance(value, tuple):
+        return any(isinstance(item, np.ndarray) or _has_parts(item) for item in value)
+    return isinstance(value, dict)
 
 
 def take(batch: Observations, rows: EnvSelection | int | slice) -> Observations:

@@ -15,6 +15,7 @@ __all__ = [
     "StepBatch",
     "StopAtFrameBudget",
     "VecEpisodeHooks",
+    "VecFlattenSpaces",
     "VecFrameStack",
     "VecNormalize",
     "normalize_reward_fn",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from vecenv.wrappers._hooks.vec_episode_hooks import VecEpisodeHooks
     from vecenv.wrappers._hooks.video import RecordEpisodes
     from vecenv.wrappers._layer import Layer
+    from vecenv.wrappers._vec_flatten_spaces import VecFlattenSpaces
     from vecenv.wrappers._vec_frame_stack import VecFrameStack
     from vecenv.wrappers._vec_normalize import VecNormalize, normalize_reward_fn
 else:
@@ -44,6 +46,7 @@ else:
             "RecordEpisodes": "._hooks.video",
             "StopAtFrameBudget": "._hooks.callbacks",
             "VecEpisodeHooks": "._hooks.vec_episode_hooks",
+            "VecFlattenSpaces": "._vec_flatten_spaces",
             "VecFrameStack": "._vec_frame_stack",
             "VecNormalize": "._vec_normalize",
             "normalize_reward_fn": "._vec_normalize",

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import cast
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backends.native.vec_env import as_vec_env
@@ -12,7 +13,8 @@ from vecenv._errors import warn
 from vecenv._types import EnvIds, Observations, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, terminals_of
-from vecenv.wrappers._transforms.stack import FrameStack, sb3_parts
+from vecenv.wrappers._transforms.flatten import ADVICE, helps_with
+from vecenv.wrappers._transforms.stack import FrameStack, as_boxes, sb3_parts, space_parts, stacked_space
 
 
 def rounding_dtype(normalizer: sb3.VecNormalize | None, layer: sb3.VecFrameStack) -> str | None:
@@ -20,12 +22,14 @@ def rounding_dtype(normalizer: sb3.VecNormalize | None, layer: sb3.VecFrameStack
     if normalizer is None or not normalizer.norm_obs:
         return None
     dtypes = {key: part.stacked_obs.dtype for key, part in sb3_parts(layer).items()}
-    keys = normalizer.norm_obs_keys or dtypes
+    keys = dtypes if normalizer.norm_obs_keys is None else normalizer.norm_obs_keys
     return next((str(dtype) for key, dtype in dtypes.items() if key in keys and dtype.kind != "f"), None)
 
 
 class VecFrameStack(Layer, sb3.VecFrameStack):
     """Stacks each environment's latest frames, oldest first. Frames from before the episode are zeros.
+
+    A discrete part becomes a `MultiDiscrete` or a `MultiBinary` of its latest values.
 
     :param n_stack: frames in a stack.
     :param channels_order: "first" or "last", or a dict of those for a Dict space. The default is what
@@ -45,7 +49,18 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
             if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}.")
         venv = as_vec_env(venv)
-        sb3.VecFrameStack.__init__(self, venv, int(n_stack), channels_order)
+        space = venv.observation_space
+        if all(isinstance(part, spaces.Box) and part.shape for part in space_parts(space).values()):
+            sb3.VecFrameStack.__init__(self, venv, int(n_stack), channels_order)
+        elif helps_with(space) or not all(
+            isinstance(part, spaces.Box) for part in space_parts(as_boxes(space)).values()
+        ):
+            kind = TypeError if isinstance(space, spaces.Dict) else AssertionError  # as SB3 raises
+            raise kind(f"VecFrameStack cannot stack observations from {space}. {ADVICE}")
+        else:
+            self.stacked_obs = sb3.StackedObservations(venv.num_envs, int(n_stack), as_boxes(space), channels_order)
+            stacked = stacked_space(space, self.stacked_obs.stacked_observation_space, int(n_stack))
+            sb3.VecEnvWrapper.__init__(self, venv, stacked)
         self.n_offset = int(n_offset)
         self._stack = cast(FrameStack, FrameStack.of(self))
         self._history = self._stack.initial_state(venv.observation_space, self.num_envs)

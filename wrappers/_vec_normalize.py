@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -24,13 +24,17 @@ from vecenv.wrappers._nonfinite import replace_nonfinite
 from vecenv.wrappers._replay_view import ReplayView, view_from
 from vecenv.wrappers._statistics import files
 from vecenv.wrappers._transforms import moments
+from vecenv.wrappers._transforms.flatten import ADVICE, Flatten
 from vecenv.wrappers._transforms.normalize import Normalize
+from vecenv.wrappers._transforms.stack import space_parts
 
 RewardFn = Callable[[Observations, Actions, Observations, np.ndarray], np.ndarray]
 
 
 class VecNormalize(Layer, sb3.VecNormalize):
     """Normalizes observations and rewards by running statistics. The positional arguments are SB3's.
+
+    The discrete parts of a `Dict` are left as they are.
 
     :param on_nonfinite: what to do while training when an observation or reward is NaN or infinite.
         "raise" raises before the statistics change. "skip" warns, leaves that row out of the statistics,
@@ -59,6 +63,8 @@ class VecNormalize(Layer, sb3.VecNormalize):
             raise ValueError(f'on_nonfinite must be "raise" or "skip", not {on_nonfinite!r}.')
         venv = as_vec_env(venv)
         space = venv.observation_space
+        if norm_obs and norm_obs_keys is None:
+            norm_obs, norm_obs_keys = _what_to_normalize(venv)
         if isinstance(space, spaces.Dict):
             # SB3 rewrites the image entries of a Dict space in place, which would change the environment's own.
             venv.observation_space = copy.copy(space)
@@ -258,6 +264,23 @@ class VecNormalize(Layer, sb3.VecNormalize):
             loaded["obs_rms"] = files.read_running_average(as_path(path) / "obs_rms.pkl")
             files.check_fit(loaded["obs_rms"], self.observation_space, as_path(path) / "obs_rms.pkl")
         vars(self).update(loaded)
+
+
+def _what_to_normalize(venv: sb3.VecEnv) -> tuple[bool, list[str] | None]:
+    """Return `norm_obs` and `norm_obs_keys` that leave discrete parts alone."""
+    space = venv.observation_space
+    parts = space_parts(space)
+    if any(isinstance(part, spaces.Dict | spaces.Tuple) for part in parts.values()) or isinstance(space, spaces.Tuple):
+        raise ValueError(f"VecNormalize cannot normalize observations from {space}. {ADVICE}")
+    boxes = [key for key, part in parts.items() if isinstance(part, spaces.Box)]
+    if isinstance(space, spaces.Dict):
+        return bool(boxes), cast(list[str], boxes) if 0 < len(boxes) < len(parts) else None
+    if not (boxes or any(map(Flatten.of, chain(venv)))):
+        raise ValueError(
+            f"VecNormalize only supports Box and Dict observations, not {space}. Pass norm_obs=False, or put "
+            "vecenv.VecFlattenSpaces beneath it."
+        )
+    return bool(boxes), None
 
 
 def _commit(statistics: RunningMeanStd, batch: np.ndarray, updated: moments.Moments | None) -> None:

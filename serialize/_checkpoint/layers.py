@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from vecenv._errors import warn
 from vecenv.serialize._checkpoint.probe import differs
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, space_from_json, space_to_json
-from vecenv.wrappers import VecEpisodeHooks, VecFrameStack, VecNormalize  # noqa: F401 (they add their kinds)
+from vecenv.wrappers import VecEpisodeHooks, VecFlattenSpaces, VecFrameStack, VecNormalize  # noqa: F401 (they add their kinds)
 from vecenv.wrappers._kinds import KINDS
 from vecenv.wrappers._layer import Layer, overrides
 from vecenv.wrappers._transforms.base import Entry, Transform

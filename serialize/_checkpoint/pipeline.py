@@ -13,6 +13,7 @@ from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
 from vecenv.wrappers._layer import chain, is_layer
 from vecenv.wrappers._transforms.base import Transform
 from vecenv.wrappers._transforms.normalize import Normalize
+from vecenv.wrappers._vec_flatten_spaces import own_action_space
 
 
 @dataclasses.dataclass
@@ -28,7 +29,7 @@ class Pipeline:
         """Record a backend and its layers."""
         layers = filter(is_layer, members)  # unpickled, it has no backend
         return cls(
-            members[0].observation_space, members[-1].action_space, [transform_of(each, ignored) for each in layers]
+            members[0].observation_space, own_action_space(members), [transform_of(each, ignored) for each in layers]
         )
 
     def __str__(self) -> str:

@@ -7,18 +7,22 @@ import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
+from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer
 from vecenv._batches import by_key, map_arrays
 from vecenv.serialize._checkpoint.pieces import Pieces
 
 _FIELDS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _HER_FIELDS = ("infos", "ep_start", "ep_length")
-# A piece is 1/256 of its array, within these bounds.
+# A piece is about 1/200 of its array, within these bounds.
 _PIECE_BYTES = 2**16, 2**23
 
 
 def has_independent_rows(buffer: Any) -> bool:
     """Whether transitions stand alone. HER, n-step returns and `optimize_memory_usage` read along a column."""
-    return type(buffer) in (ReplayBuffer, DictReplayBuffer) and not buffer.optimize_memory_usage
+    plain = type(buffer) in (ReplayBuffer, DictReplayBuffer) or (
+        type(buffer) is FrameStackReplayBuffer and buffer.n_steps == 1
+    )
+    return plain and not buffer.optimize_memory_usage
 
 
 class _Writer(pickle.Pickler):
@@ -27,27 +31,44 @@ class _Writer(pickle.Pickler):
     def __init__(self, buffer: Any, file: BinaryIO, pieces: Pieces | None) -> None:
         super().__init__(file, 5)
         self._buffer, self._pieces = buffer, pieces
+        self._parts: dict[int, np.ndarray] = {}
         fields = (*_FIELDS, *_HER_FIELDS) if isinstance(buffer, ReplayBuffer) else ()
         self._by_row = {id(part) for field in fields for part in by_key(vars(buffer).get(field)).values()}
 
     def reducer_override(self, array: Any) -> Any:
         buffer = self._buffer
-        if not (type(array) is np.ndarray and id(array) in self._by_row and len(array) == buffer.buffer_size):
+        if type(array) is not np.ndarray or id(array) in self._parts:
             return NotImplemented
-        used = len(array) if buffer.full else buffer.pos + 1  # optimize_memory_usage writes one row ahead
-        if array is vars(buffer).get("infos") and isinstance(buffer, HerReplayBuffer):
-            rows = [(slice(used), array[:used])] if buffer.copy_info_dict else []
+        if id(array) in self._by_row and len(array) == buffer.buffer_size:
+            used = len(array) if buffer.full else buffer.pos + 1  # optimize_memory_usage writes one row ahead
+        elif array.nbytes > _PIECE_BYTES[0] and array.dtype.kind in "biuf":
+            used = len(array)
+        else:
+            return NotImplemented
+        if array.dtype.hasobject:  # HER's infos, which are all empty unless it copies them
+            rows = [(row, array[row]) for row in range(used if buffer.copy_info_dict else 0)]
             return np.full, (array.shape, {}, object), None, None, iter(rows)
-        step = max(int(np.clip(array.nbytes // 256, *_PIECE_BYTES)) // max(array[0].nbytes, 1), 1)
-        places = (slice(start, min(start + step, used)) for start in range(0, used, step))
-        return np.zeros, (array.shape, array.dtype), None, None, ((place, array[place]) for place in places)
+        size = int(np.clip(2 ** (array.nbytes // 256).bit_length(), *_PIECE_BYTES))  # the same while an array grows
+        step = max(size // max(array[0].nbytes, 1), 1)
+        places = [slice(start, min(start + step, used)) for start in range(0, used, step)]
+        parts = [np.ascontiguousarray(array[place]) for place in places]
+        self._parts.update({id(part): part for part in parts})
+        return np.zeros, (array.shape, array.dtype), None, None, zip(places, parts)
 
-    def persistent_id(self, array: Any) -> Any:
-        if not (self._pieces and type(array) is np.ndarray and array.nbytes >= _PIECE_BYTES[0] // 2):
+    def persistent_id(self, part: Any) -> Any:
+        if not (self._pieces and id(part) in self._parts and part.nbytes >= _PIECE_BYTES[0] // 2):
             return None
-        if id(array) in self._by_row or array.dtype.kind not in "biuf":
-            return None
-        return self._pieces.put(np.ascontiguousarray(array).data.cast("B")), array.dtype.str, array.shape
+        return self._pieces.put(part.data.cast("B")), part.dtype.str, part.shape
+
+
+class _Piece:
+    """Is read when it is assigned to its place in an array, so that only one is in memory at a time."""
+
+    def __init__(self, pieces: Pieces, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+        self._read = lambda: np.frombuffer(pieces.get(name), dtype).reshape(shape)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self._read()
 
 
 def write(buffer: Any, file: BinaryIO, pieces: Pieces | None = None) -> None:
@@ -69,9 +90,9 @@ def read(file: BinaryIO, pieces: Pieces | None) -> Any:
             found = super().find_class(module, name)
             return _pad_lazily if found is np.pad else found
 
-        def persistent_load(self, piece: tuple[str, str, tuple[int, ...]]) -> np.ndarray:
+        def persistent_load(self, piece: tuple[str, str, tuple[int, ...]]) -> _Piece:
             assert pieces
-            return np.frombuffer(bytearray(pieces.get(piece[0])), piece[1]).reshape(piece[2])
+            return _Piece(pieces, *piece)
 
     return Reader(file).load()
 
@@ -87,7 +108,7 @@ def end_episodes(buffer: Any) -> None:
     """Mark the episodes under way as cut off, in a buffer that reads along its columns."""
     if isinstance(buffer, HerReplayBuffer):
         buffer.truncate_last_trajectory()
-    elif isinstance(buffer, ReplayBuffer) and type(buffer) not in (ReplayBuffer, DictReplayBuffer) and buffer.size():
+    elif isinstance(buffer, ReplayBuffer) and not has_independent_rows(buffer) and buffer.size():
         last = buffer.pos - 1
         if buffer.handle_timeout_termination:
             buffer.timeouts[last] = np.where(buffer.dones[last], buffer.timeouts[last], 1)

@@ -85,6 +85,8 @@ def shape_of(space: spaces.Space) -> Any:
     """What two spaces must share for a network to take both."""
     if isinstance(space, spaces.Dict):
         return {key: shape_of(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return [shape_of(part) for part in space.spaces]
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return f"{type(space).__name__}({space.n if isinstance(space, spaces.Discrete) else space.nvec})"
     return space.shape

@@ -12,21 +12,22 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
-from vecenv._batches import stack
+from vecenv._batches import by_key
 from vecenv._files import as_path, replace_file
 from vecenv._lazy import contrib_class, maskable_policy_class, require
+from vecenv._nested import assemble, batch_at, leaves
 from vecenv._policies.stock import generators_kept
 from vecenv._types import Key, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
 from vecenv.serialize._checkpoint.environments import warn_of_wrappers
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import space_to_json
-from vecenv.serialize._onnx.policy import METADATA_KEY, OnnxPolicy
+from vecenv.serialize._onnx.policy import METADATA_KEY, OnnxPolicy, dotted
 from vecenv.serialize._play.normalize_policy import NormalizePolicy
 from vecenv.serialize._play.pipeline import stand_in
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import chain
-from vecenv.wrappers._transforms.stack import space_parts
+from vecenv.wrappers._transforms.flatten import Flatten
 
 _MEANINGS = {
     "observation": "raw, as the environment gives it",
@@ -46,9 +47,10 @@ def export_onnx(
 ) -> None:
     """Write one ONNX file that takes raw observations and returns the deterministic actions. Needs the extra `onnx`.
 
-    Inputs, each with a batch axis: `observation` (or `observation.KEY` for each key); with a frame stack, `history`
+    Inputs, each with a batch axis: `observation` (or `observation.PATH` for each part); with a frame stack, `history`
     (or `history.KEY`); for a recurrent policy, `state.hidden` and `state.cell`; with either, `episode_start`; for a
-    maskable policy, `action_masks`. Outputs: `action`, and `next_NAME` for each history and state.
+    maskable policy, `action_masks`. Outputs: `action` (or `action.PATH`), and
+    `next_NAME` for each history and state.
 
     :param statistics: as for `load_policy`, as is `custom_objects`.
     :raises ValueError: if the graph does not act as the policy does on made-up observations. Nothing is written then.
@@ -84,7 +86,7 @@ def _export(graph: "_Graph") -> Any:
             graph,
             (list(graph.examples.values()),),
             input_names=list(graph.examples),
-            output_names=["action", *(f"next_{name}" for name in carried)],
+            output_names=[*graph.action_names, *(f"next_{name}" for name in carried)],
             dynamic_shapes=([{0: batch}] * len(graph.examples),),
             opset_version=18,
             dynamo=True,
@@ -122,12 +124,17 @@ def _check(exported: OnnxPolicy, policy: NormalizePolicy, graph: "_Graph", path:
     carried = None
     wrong = 0
     for step in range(16):
-        observations, starts, masks = stack([space.sample() for _ in range(3)]), step % np.array([5, 7, 99]) == 0, {}
+        samples, starts, masks = [space.sample() for _ in range(3)], step % np.array([5, 7, 99]) == 0, {}
+        observations = assemble(space, {path: batch_at(samples, path) for path in leaves(space)})
         if graph.masked:
             masks["action_masks"] = generator.random((3, graph.examples["action_masks"].shape[1])) < 0.8
         ours, carried = exported.predict(observations, carried, starts, True, **masks)
         theirs, state = policy.predict(observations, state, starts, True, **masks)
-        wrong += (~np.isclose(ours, theirs, 1e-3, 1e-3, True)).reshape(3, -1).any(1).sum()
+        close = [
+            np.isclose(batch_at(ours, path), batch_at(theirs, path), 1e-3, 1e-3, True)
+            for path in leaves(policy.action_space)
+        ]
+        wrong += (~np.concatenate([part.reshape(3, -1) for part in close], 1)).any(1).sum()
     if wrong > 2:  # rounding may break a tie between two actions
         raise ValueError(f"The ONNX graph of {path} gives other actions than its policy, in {wrong} of 48 tries.")
 
@@ -145,11 +152,13 @@ class _Graph(torch.nn.Module):
         self.masked = isinstance(policy, maskable_policy_class())
         self.recurrent = isinstance(policy, contrib_class("common.recurrent.policies", "RecurrentActorCriticPolicy"))
         space = pipeline.observation_space
-        self.keys = list(space_parts(space))
+        self.observation_space = space
         inputs = {
-            _named("observation", key): np.zeros((2, *part.shape), part.dtype)
-            for key, part in space_parts(space).items()
+            dotted("observation", path): np.zeros((2, *part.shape), part.dtype) for path, part in leaves(space).items()
         }
+        flat = next((each.actions for each in pipeline.transforms if isinstance(each, Flatten)), None)
+        self.flat_actions = flat if flat and not flat.untouched else None
+        self.action_names = [dotted("action", path) for path in leaves(pipeline.action_space)]
         #: Each transform, and the names of its histories.
         self.stages, number = [], 0
         for transform in pipeline.transforms:
@@ -170,14 +179,15 @@ class _Graph(torch.nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         inputs = dict(zip(self.examples, tensors))
-        parts = {key: inputs[_named("observation", key)] for key in self.keys}
+        given = {path: inputs[dotted("observation", path)] for path in leaves(self.observation_space)}
+        parts = by_key(assemble(self.observation_space, given))
         outputs: list[torch.Tensor] = []
         for transform, names in self.stages:
             histories = {key: inputs[name] for key, name in names.items()}
             parts = transform.onnx(parts, histories, inputs.get("episode_start"))
             outputs += histories.values()
         actions = self._finish(self._act(parts.get(None, parts), inputs, outputs))
-        return actions, *outputs
+        return *(self.flat_actions.parts(actions).values() if self.flat_actions else [actions]), *outputs
 
     def _act(self, observation: Any, inputs: dict[str, torch.Tensor], states: list[torch.Tensor]) -> torch.Tensor:
         policy, space = self.policy, self.policy.action_space

@@ -1,18 +1,25 @@
 """Plays a file that `export_onnx` wrote, on onnxruntime alone."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from vecenv._batches import by_key
 from vecenv._files import naming
 from vecenv._lazy import require
+from vecenv._nested import Path, batch_at, leaves, one_by_one
 from vecenv._types import Observations
+from vecenv.serialize._checkpoint.spaces import space_from_json
 
 #: The entry of the file's metadata that describes its inputs, spaces and environment, as JSON.
 METADATA_KEY = "vecenv"
 _DTYPES = {"float": "float32", "double": "float64"}
+
+
+def dotted(root: str, path: Path) -> str:
+    """The name of the input or output for a part, such as "observation.arm.position"."""
+    return ".".join([root, *map(str, path)])
 
 
 class OnnxPolicy:
@@ -27,9 +34,14 @@ class OnnxPolicy:
                 raise ValueError(f"it is cut short, or is not an ONNX file that runs here ({error})") from error
             self.inputs = {entry.name: entry for entry in self._session.get_inputs()}
             self._outputs = [entry.name for entry in self._session.get_outputs()]
-            if self._outputs[0] != "action":
+            if self._outputs[0].partition(".")[0] != "action":
                 raise ValueError("vecenv did not export it: its first output is not `action`")
         self.metadata = json.loads(self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}"))
+        self._action_space = space_from_json(self.metadata.get("action_space", {"type": "Other"}))
+        if "observation_space" in self.metadata:
+            self._paths = list(leaves(space_from_json(self.metadata["observation_space"])))
+        else:  # the first release wrote no metadata
+            self._paths = [tuple(name.split(".", 1)[1:]) for name in self.inputs if name.startswith("observation")]
 
     def predict(
         self,
@@ -40,7 +52,8 @@ class OnnxPolicy:
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         given: dict[str, Any] = {"episode_start": episode_start, "action_masks": action_masks, **(state or {})}
-        given |= {"observation" if k is None else f"observation.{k}": v for k, v in by_key(observation).items()}
+        with suppress(LookupError, TypeError):  # what is missing is named below
+            given |= {dotted("observation", path): batch_at(observation, path) for path in self._paths}
         feed = {}
         for name, entry in self.inputs.items():
             dtype, shape = entry.type.removeprefix("tensor(").removesuffix(")"), (len(episode_start), *entry.shape[1:])
@@ -52,5 +65,8 @@ class OnnxPolicy:
                     f"The ONNX file takes {name} of shape {shape[1:]}, which the environment does not give."
                 )
             feed[name] = np.asarray(value, _DTYPES.get(dtype, dtype))
-        actions, *carried = self._session.run(None, feed)
-        return actions, {name.removeprefix("next_"): value for name, value in zip(self._outputs[1:], carried)}
+        results = dict(zip(self._outputs, self._session.run(None, feed)))
+        parts = {path: results.pop(dotted("action", path)) for path in leaves(self._action_space)}
+        return one_by_one(self._action_space, parts), {
+            name.removeprefix("next_"): each for name, each in results.items()
+        }

@@ -8,8 +8,9 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.utils import is_vectorized_observation
 
-from vecenv._batches import by_key, map_arrays
+from vecenv._batches import map_arrays
 from vecenv._errors import warn
+from vecenv._nested import assemble, leaves, part_at
 from vecenv._policies.gate import Gate
 from vecenv._policies.policy import RecurrentState
 from vecenv._types import Observations, PathLike
@@ -21,6 +22,7 @@ from vecenv.serialize._play.pipeline import stand_in
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import is_layer
 from vecenv.wrappers._transforms.base import State, Transform, initial_states
+from vecenv.wrappers._transforms.flatten import Flatten
 from vecenv.wrappers._transforms.normalize import Normalize
 
 _USAGE = "Call: action, state = policy.predict(observation, state, episode_start)."
@@ -53,6 +55,9 @@ class NormalizePolicy:
             else:
                 warn(f"{transform} cannot be replayed, so predict() must be given the observations that it returns.")
                 self._transforms, self.observation_space = [], layer.observation_space
+        self._policys_actions = self.action_space
+        self._flat_actions = [each.actions for each in self._transforms[::-1] if isinstance(each, Flatten)]
+        self.action_space = self._flat_actions[-1].source if self._flat_actions else self.action_space
         #: With no rows: they only give the shapes.
         self._blanks = initial_states(self._transforms, self.observation_space, 0)
         self._exploration_rate = 0.0
@@ -74,6 +79,9 @@ class NormalizePolicy:
     def vec_normalize(self) -> sb3.VecNormalize | None:
         """The normalizer whose statistics are applied, if there is one."""
         return next((each.layer for each in self._transforms if isinstance(each, Normalize)), None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_flat_actions": [], "_policys_actions": state["action_space"], **state})  # earlier releases
 
     def predict(
         self,
@@ -106,8 +114,12 @@ class NormalizePolicy:
         actions, state = predict(observation, state, episode_start, deterministic, **kwargs)
         if not deterministic and self._exploration_rate and np.random.rand() < self._exploration_rate:
             # DQN explores in the algorithm, which a loaded policy no longer has around it.
-            actions = np.reshape([self.action_space.sample() for _ in range(actions.size)], actions.shape)
-        return actions if batched else actions[0, ...], (*itertools.chain(*histories), *(state or ())) or None
+            actions = np.reshape([self._policys_actions.sample() for _ in range(actions.size)], actions.shape)
+        for flat in self._flat_actions:
+            actions = flat.for_envs(actions)
+        if not batched:
+            actions = actions[0] if actions.dtype.hasobject else actions[0, ...]
+        return actions, (*itertools.chain(*histories), *(state or ())) or None
 
     def __enter__(self) -> "NormalizePolicy":
         return self
@@ -118,11 +130,14 @@ class NormalizePolicy:
     def _as_batch(self, observation: Observations) -> tuple[Observations, bool]:
         """Cast as the backend does in training, and add the batch axis if it is missing."""
         space = self.observation_space
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+        is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+        if is_pair and not (isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)):
             raise ValueError("predict() was given the (observation, info) pair of reset(). Pass the observation alone.")
         if type(observation) is np.ndarray and type(space) is spaces.Box and observation.shape == space.shape:
             return np.asarray(observation, space.dtype)[None], False
         try:
+            if any(isinstance(each, Flatten) for each in self._transforms):
+                return _nested_batch(observation, space)
             if isinstance(space, spaces.Dict):
                 arrays: Observations = {
                     key: np.asarray(observation[key], part.dtype) for key, part in space.spaces.items()
@@ -142,7 +157,7 @@ class NormalizePolicy:
         self, batch: Observations, state: RecurrentState, episode_start: np.ndarray | None
     ) -> tuple[list[State], RecurrentState]:
         """Return copies of the layers' part of `state`, and the policy's own part."""
-        n_rows = len(next(iter(by_key(batch).values())))
+        n_rows = len(part_at(batch, next(iter(leaves(self.observation_space)))))
         if episode_start is None or len(episode_start) != n_rows:
             raise ValueError(
                 f"This policy stacks frames, so it needs episode_start: for each of the {n_rows} observations, "
@@ -160,6 +175,18 @@ class NormalizePolicy:
         parts = iter(state)
         histories = [[np.array(next(parts), blank.dtype) for blank in blanks] for blanks in self._blanks]
         return histories, tuple(parts) or None
+
+
+def _nested_batch(observation: Observations, space: spaces.Space) -> tuple[Observations, bool]:
+    parts, batched = {}, set()
+    for path, leaf in leaves(space).items():
+        part = np.asarray(part_at(observation, path), leaf.dtype)
+        if leaf.shape not in (part.shape, part.shape[1:]):
+            raise ValueError(path)
+        batched.add(part.shape != leaf.shape)
+        parts[path] = part.reshape(-1, *leaf.shape)
+    [is_batch] = batched
+    return assemble(space, parts), is_batch
 
 
 def policy_of(agent: Agent, venv: sb3.VecEnv | None, device: str) -> NormalizePolicy:

@@ -7,13 +7,16 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._errors import warn
+from vecenv._nested import leaves
 from vecenv.serialize._checkpoint.layers import Custom, Passive, layer_name, transform_of, wrap
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
 from vecenv.wrappers import VecEpisodeHooks
 from vecenv.wrappers._layer import chain, is_layer
 from vecenv.wrappers._transforms.base import Transform
+from vecenv.wrappers._transforms.flatten import Flatten
 from vecenv.wrappers._transforms.normalize import Normalize
+from vecenv.wrappers._vec_flatten_spaces import own_action_space
 
 
 def missing_from(pipeline: Pipeline, venv: sb3.VecEnv) -> list[Transform]:
@@ -54,8 +57,11 @@ def missing_from(pipeline: Pipeline, venv: sb3.VecEnv) -> list[Transform]:
     if len(present) < len(supplied):
         raise _needs_venv(pipeline, supplied[-1])
     _check_shape("observations", bare.observation_space, pipeline.observation_space)
-    _check_shape("actions", venv.action_space, pipeline.action_space)
-    _check_bounds(venv.action_space, pipeline.action_space)
+    _check_shape("actions", own_action_space(members), pipeline.action_space)
+    for given_part, trained_part in zip(
+        leaves(own_action_space(members)).values(), leaves(pipeline.action_space).values()
+    ):
+        _check_bounds(given_part, trained_part)
     start = next(i for i, t in enumerate(pipeline.transforms) if t is needed[len(present) - 1]) + 1 if present else 0
     return pipeline.transforms[start:]
 
@@ -74,7 +80,9 @@ def stand_in(pipeline: Pipeline, venv: sb3.VecEnv | None = None) -> sb3.VecEnv:
             f"Training used {', '.join(absent)}, which was not seen to change observations or actions, so the "
             "policy plays without it. If it does change them, pass a venv that has it."
         )
-    return wrap(SpacesOnly(space, pipeline.action_space), [t for t in transforms if t.affects_policy])
+    flattened = venv is not None and any(map(Flatten.of, chain(venv)))
+    actions = venv.action_space if venv and flattened else pipeline.action_space
+    return wrap(SpacesOnly(space, actions), [t for t in transforms if t.affects_policy])
 
 
 def for_training(pipeline: Pipeline, venv: sb3.VecEnv) -> sb3.VecEnv:

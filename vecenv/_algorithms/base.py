@@ -15,9 +15,12 @@ from vecenv._algorithms.fast_paths import FastPaths, require_fused_extra
 from vecenv._algorithms.signatures import show_stock_signature
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
+from vecenv._errors import warn
+from vecenv._nested import leaves
 from vecenv._policies.policy import Predict, RecurrentState
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
+from vecenv.wrappers._transforms.flatten import ADVICE, helps_with, starts_at_zero
 
 _Self = TypeVar("_Self", bound="LeanAlgorithm")
 
@@ -37,7 +40,17 @@ class LeanAlgorithm(BaseAlgorithm):
         if fused:
             require_fused_extra()
             self.fused = True
-        super().__init__(*args, **kwargs)
+        try:
+            super().__init__(*args, **kwargs)
+        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            if "action_space" in vars(self) and helps_with(self.observation_space, self.action_space):
+                error.args = (
+                    f"{error}\nSB3 cannot train on {self.observation_space} with {self.action_space}. {ADVICE}",
+                )
+            raise
+        for name in ("observation_space", "action_space"):
+            if name in vars(self) and not starts_at_zero(space := vars(self)[name]):
+                warn(f"SB3 ignores the start of the {name} {space}, and counts from 0. {ADVICE}")
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,6 +77,8 @@ class LeanAlgorithm(BaseAlgorithm):
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         env = as_vec_env(env)
+        if any(len(path) > 1 for path in leaves(getattr(env, "observation_space", None))):  # type: ignore[arg-type]
+            raise NotImplementedError(f"Nested observation spaces are not supported by SB3. {ADVICE}")
         wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         if isinstance(env, VecEnv):
             return wrapped

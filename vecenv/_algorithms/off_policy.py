@@ -14,6 +14,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms import buffers
 from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.frame_buffer import advice_on_memory
+from vecenv._errors import warn
 from vecenv._policies.stock import is_library_code
 from vecenv._policies.view import View
 from vecenv._types import Info, Observations
@@ -23,6 +25,17 @@ class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
     @staticmethod
     def _mixin() -> type:
         return _LeanOffPolicy
+
+    def _setup_model(self) -> None:
+        advice = advice_on_memory(self)
+        try:
+            super()._setup_model()
+        except MemoryError as error:
+            if advice:
+                raise MemoryError(advice) from error
+            raise
+        if advice:
+            warn(advice)
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
         """Collect with SB3's own loop."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
-from stable_baselines3.common.preprocessing import check_for_nested_spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv._backends.backend import Backend, check_env_fns
@@ -35,7 +34,6 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
         inline = InlineWorker(range(len(env_fns)), env_fns)
         self._shard = inline.shard
         self._start(len(env_fns), None, inline, 1, None, on_failure, max_restarts, restart_interval)
-        check_for_nested_spaces(self.observation_space)
         if not self._scheduler.restarts:
             self._shard.env_fns = {}  # they are often lambdas, which would keep this object from being pickled
         # Subclasses written for SB3 fill these in a step_wait() of their own.

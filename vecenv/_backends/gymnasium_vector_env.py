@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._backends.backend import Backend, scheduler_of
-from vecenv._batches import by_key, copy_of, put, take
+from vecenv._batches import copy_of, map_arrays, put, take
 from vecenv._engine import calls
 from vecenv._engine.protocol import Call
 from vecenv._engine.snapshots import snapshot
@@ -144,7 +144,8 @@ class GymnasiumVectorEnv(VectorEnv):
         space, latest = self.single_observation_space, self._latest
         if type(latest) is np.ndarray and not latest.dtype.hasobject:
             return latest if self._same_step else latest.copy()
-        parts = latest if isinstance(latest, tuple) else by_key(latest).values()
+        parts: list[np.ndarray] = []
+        map_arrays(parts.append, latest)
         if not any(part.dtype.hasobject for part in parts):
             return copy_of(latest)
         singles = [snapshot(take(latest, index)) for index in range(self.num_envs)]

@@ -14,6 +14,7 @@ from vecenv._cli.environments import make_env
 from vecenv._cli.progress import with_progress
 from vecenv._files import as_path, read_bytes
 from vecenv._lazy import maskable_policy_class, require
+from vecenv._nested import assemble, batch_at, leaves
 from vecenv.serialize import load_policy
 from vecenv.serialize._checkpoint.environments import build_env, checked
 from vecenv.serialize._onnx.policy import OnnxPolicy
@@ -78,7 +79,9 @@ def _play(
         if video:
             video.add(game.render())
         masks = {"action_masks": stack([game.get_wrapper_attr("action_masks")()])} if masked else {}
-        actions, state = policy.predict(stack([observation]), state, np.array([not rewards]), deterministic, **masks)
+        space = game.observation_space
+        batch = assemble(space, {path: batch_at([observation], path) for path in leaves(space)})
+        actions, state = policy.predict(batch, state, np.array([not rewards]), deterministic, **masks)
         observation, reward, terminated, truncated, _ = game.step(actions[0])
         rewards.append(float(reward))
         done = terminated or truncated

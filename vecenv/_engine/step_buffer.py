@@ -11,18 +11,19 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv._engine.failures import ContractError
-from vecenv._types import EnvIds, Key, Observations
+from vecenv._nested import Path, assemble, leaves, name_of, part_at
+from vecenv._types import EnvIds, Observations
 
 TERMINATED, TRUNCATED = 1, 2
 _ALIGNMENT = 64
 
 
-def _parts(space: spaces.Space) -> dict[Key, spaces.Space]:
-    if isinstance(space, spaces.Dict):
-        return dict(space.spaces)
-    if isinstance(space, spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return {None: space}
+def _parts(space: spaces.Space) -> dict[Path, spaces.Space]:
+    """Each gets an array. If one has no fixed size, the space is only taken apart at the top."""
+    found = leaves(space)
+    if all(part.shape is not None and part.dtype is not None for part in found.values()):
+        return found
+    return {path[:1]: part_at(space, path[:1]) for path in found}
 
 
 def _layout(space: spaces.Space, n_envs: int) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -61,8 +62,12 @@ class StepBuffer:
             self.columns.append(np.zeros(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory, offset))
             offset += _padded_size(shape, dtype)
         *arrays, self.rewards, self.ends = self.columns
-        self.parts = dict(zip(_parts(space), arrays))
-        self._targets = [(key, a, None if a.dtype.hasobject else a.shape[1:]) for key, a in self.parts.items()]
+        self._targets = [
+            (path, a, None if a.dtype.hasobject else a.shape[1:]) for path, a in zip(_parts(space), arrays)
+        ]
+        #: By SB3's keys: None, a key or a position. A deeper part has its whole path.
+        self.parts = {path if len(path) > 1 else next(iter(path), None): array for path, array, _ in self._targets}
+        self._nested = space if any(len(path) > 1 for path, _, _ in self._targets) else None
         self.shared = memory is not None
         self.is_tuple = isinstance(space, spaces.Tuple)
         #: The one observation array, or None for a Dict or Tuple.
@@ -79,14 +84,18 @@ class StepBuffer:
         return {**vars(self), "lines": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_nested": None, **state})
+        if "_nested" not in state:  # earlier releases had keys in the place of paths
+            self._targets = [(() if key is None else (key,), *rest) for key, *rest in state["_targets"]]  # type: ignore[misc]
         self._view_lines()
 
     def write(self, index: int, observation: Observations) -> None:
         """Store one observation, cast to the space's dtype. Nothing is broadcast."""
-        for key, array, shape in self._targets:
+        for path, array, shape in self._targets:
             try:
-                value = observation if key is None else observation[key]
+                value = observation
+                for key in path:
+                    value = value[key]
             except (LookupError, TypeError):
                 raise ContractError(
                     f"returned an observation without the key {key!r}, which its observation_space has. "
@@ -97,7 +106,7 @@ class StepBuffer:
             elif type(value) is np.ndarray and value.shape == shape:
                 array[index] = value
             else:
-                array[index] = _conform(value, shape, key)
+                array[index] = _conform(value, shape, path)
 
     def read(self, indices: EnvIds | int | None = None) -> Observations:
         """Return the observations of `indices` (default: all; an int gives one) in fresh arrays."""
@@ -106,6 +115,8 @@ class StepBuffer:
         parts = {key: array.copy() if indices is None else array.take(indices, 0) for key, array in self.parts.items()}
         if self.array is not None:
             return parts[None]
+        if self._nested:
+            return assemble(self._nested, {path: part for (path, _, _), part in zip(self._targets, parts.values())})
         return tuple(parts.values()) if self.is_tuple else OrderedDict(parts)
 
     def export(self, indices: Sequence[int], observations_only: bool) -> list[np.ndarray]:
@@ -118,9 +129,9 @@ class StepBuffer:
             column[indices] = values
 
 
-def _conform(value: object, shape: tuple[int, ...], key: Key) -> np.ndarray:
+def _conform(value: object, shape: tuple[int, ...], path: Path) -> np.ndarray:
     """Accept the right values in another form: a list, or axes of length 1 added or left out."""
-    what = "an observation" if key is None else f"observation[{key!r}]"
+    what = name_of("observation", path) if path else "an observation"
     try:
         array = np.asarray(value)
     except ValueError:

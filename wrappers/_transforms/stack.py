@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from stable_baselines3.common import vec_env as sb3
 from torch import Tensor
 
@@ -25,6 +25,26 @@ def sb3_parts(layer: sb3.VecFrameStack) -> dict[Key, sb3.StackedObservations]:
 def space_parts(space: Space) -> dict[Key, Any]:
     """`by_key` for a space."""
     return by_key(getattr(space, "spaces", space))
+
+
+def as_boxes(space: Space) -> Any:
+    """SB3 stacks only Boxes, so a discrete part is shown to it as a Box of whole numbers."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, as_boxes(part)) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return spaces.Box(0, 1, space.shape or (1,), space.dtype)  # type: ignore[arg-type]
+    return space
+
+
+def stacked_space(space: Space, stacked: Any, n_stack: int) -> Space:
+    """Given the space that SB3 makes of `as_boxes(space)`, return the one in which discrete parts stay discrete."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, stacked_space(space[key], part, n_stack)) for key, part in stacked.spaces.items()])
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(np.tile(space.n if isinstance(space, spaces.Discrete) else space.nvec, n_stack))
+    if isinstance(space, spaces.MultiBinary):
+        return spaces.MultiBinary(stacked.shape if len(stacked.shape) > 1 else stacked.shape[0])
+    return stacked
 
 
 @dataclasses.dataclass
@@ -57,7 +77,8 @@ class FrameStack(Transform):
         return f"VecFrameStack({self.n_stack}, {self.channels_order!r}{stride})"
 
     def output_space(self, space: Any) -> Space:
-        return sb3.StackedObservations(0, self.n_stack, space, self.channels_order).stacked_observation_space
+        stacker = sb3.StackedObservations(0, self.n_stack, as_boxes(space), self.channels_order)
+        return stacked_space(space, stacker.stacked_observation_space, self.n_stack)
 
     def initial_state(self, space: Space, n_rows: int) -> State:
         parts = space_parts(self.output_space(space))
@@ -106,7 +127,7 @@ class FrameStack(Transform):
 
     def onnx_histories(self, space: Space) -> dict[Key, np.ndarray]:
         depth = (self.n_stack - 1) * self.n_offset + 1
-        frames = {key: np.zeros(part.shape, part.dtype) for key, part in space_parts(space).items()}
+        frames = {key: np.zeros(part.shape, part.dtype) for key, part in space_parts(as_boxes(space)).items()}
         return {key: np.stack([frame.repeat(depth, self._axis(key))] * 2) for key, frame in frames.items()}
 
     def onnx(self, parts: Tensors, histories: Tensors, starts: Tensor | None) -> Tensors:
@@ -115,12 +136,13 @@ class FrameStack(Transform):
         stacks = {}
         for key, history in histories.items():
             axis = 1 if self._axis(key) == 0 else history.ndim - 1
-            width = int(parts[key].shape[axis])
+            newest = parts[key] if parts[key].ndim > 1 else parts[key][:, None]
+            width = int(newest.shape[axis])
             older = history.narrow(axis, width, (self.n_stack - 1) * self.n_offset * width)
             # onnxruntime selects among few dtypes, so the others go through one of those.
             carrier = older if older.dtype in (torch.uint8, torch.int32, torch.int64, torch.float32) else older.double()
             older = torch.where(starts.reshape(-1, *[1] * (history.ndim - 1)), carrier.new_zeros(()), carrier)
-            histories[key] = history = torch.cat([older.to(history.dtype), parts[key].to(history.dtype)], axis)
+            histories[key] = history = torch.cat([older.to(history.dtype), newest.to(history.dtype)], axis)
             frames = [history.narrow(axis, i * self.n_offset * width, width) for i in range(self.n_stack)]
             stacks[key] = history if self.n_offset == 1 else torch.cat(frames, axis)
         return stacks
@@ -150,7 +172,7 @@ class _Layout:
         flat = new.ravel()
         flat[: -self._inner] = stacks.ravel()[self._inner :]
         if self._run is None:
-            new[self._newest] = frames
+            new[self._newest] = frames if np.ndim(frames) > 1 else np.reshape(frames, (-1, 1))
         else:
             runs = np.ascontiguousarray(frames, new.dtype).ravel().view(self._run)
             flat.view(self._run)[self._n_stack - 1 :: self._n_stack] = runs

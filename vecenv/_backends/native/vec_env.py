@@ -99,7 +99,7 @@ class NativeVecEnv(CheckedVecEnv):
     def _dispatch(self) -> None:
         if self._in_flight is None and len(self._queued) >= (1 if self._engine.steps_some else self.num_envs):
             env_ids, queued, self._queued = np.array(sorted(self._queued)), self._queued, {}
-            self._engine.send(np.array([queued[index] for index in env_ids]), env_ids)
+            self._engine.send(self._batch([queued[index] for index in env_ids]), env_ids)
             self._in_flight = env_ids
 
     def _collect(self) -> RecvReturn:
@@ -133,7 +133,10 @@ class NativeVecEnv(CheckedVecEnv):
         if self._queued:
             self._check_idle(method, indices, self._queued)
         plain = type(actions) is np.ndarray and actions.ndim and len(actions) == len(indices)
-        return actions if plain else np.array(self._one_each(actions, indices))
+        return actions if plain else self._batch(self._one_each(actions, indices))
+
+    def _batch(self, actions: list[Any]) -> np.ndarray:
+        return np.fromiter(actions, object) if self.action_space.shape is None else np.array(actions)
 
     def close(self) -> None:
         """Close the environments. Further calls do nothing."""
