@@ -11,8 +11,10 @@ from pathlib import Path
 
 from benchmarks import (
     asynchronous,
+    busy,
     cluster,
     footprint,
+    frames,
     fused,
     native,
     plots,
@@ -27,6 +29,11 @@ from benchmarks.timing import Report
 _SPEED = [
     stepping.layers,
     stepping.peers,
+    busy.overhead,
+    busy.busy,
+    busy.runs_at_once,
+    busy.breakdown,
+    frames.frames,
     scaling.sizes,
     scaling.one_core,
     footprint.startup,

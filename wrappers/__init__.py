@@ -14,6 +14,7 @@ __all__ = [
     "RecordEpisodes",
     "StepBatch",
     "StopAtFrameBudget",
+    "TimeBreakdown",
     "VecEpisodeHooks",
     "VecFlattenSpaces",
     "VecFrameStack",
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from vecenv.wrappers._hooks.callbacks import LogEnvHealth, LogEpisodeMetrics, StopAtFrameBudget
     from vecenv.wrappers._hooks.count_frames import CountFrames
     from vecenv.wrappers._hooks.episode import Episode, EpisodeHook
+    from vecenv.wrappers._hooks.time_breakdown import TimeBreakdown
     from vecenv.wrappers._hooks.vec_episode_hooks import VecEpisodeHooks
     from vecenv.wrappers._hooks.video import RecordEpisodes
     from vecenv.wrappers._layer import Layer
@@ -45,6 +47,7 @@ else:
             "LogEpisodeMetrics": "._hooks.callbacks",
             "RecordEpisodes": "._hooks.video",
             "StopAtFrameBudget": "._hooks.callbacks",
+            "TimeBreakdown": "._hooks.time_breakdown",
             "VecEpisodeHooks": "._hooks.vec_episode_hooks",
             "VecFlattenSpaces": "._vec_flatten_spaces",
             "VecFrameStack": "._vec_frame_stack",

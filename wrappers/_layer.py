@@ -102,7 +102,11 @@ class Layer(VecEnvWrapper):
 
     def step_wait(self) -> tuple[Observations, np.ndarray, np.ndarray, list[Info]]:
         """Finish the step, and return its observations, rewards, dones and infos."""
-        return self.transform_step(StepBatch(*self.venv.step_wait()), all_envs(self.num_envs))[:]
+        step = self.venv.step_wait()
+        return self._usual_step(*step) or self.transform_step(StepBatch(*step), all_envs(self.num_envs))[:]
+
+    def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
+        """Do what `transform_step` does to a whole step, in less time. Or change nothing and return None."""
 
     def send(self, actions: Actions, env_ids: Iterable[int] | None = None) -> None:
         """Start a step in some environments; see the backend's `send`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -10,9 +10,10 @@ from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._errors import warn
-from vecenv._types import EnvIds, Observations, StepBatch
+from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, terminals_of
+from vecenv.wrappers._transforms import moments
 from vecenv.wrappers._transforms.flatten import ADVICE, helps_with
 from vecenv.wrappers._transforms.stack import FrameStack, as_boxes, sb3_parts, space_parts, stacked_space
 
@@ -74,6 +75,23 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
     def reset(self) -> Observations:
         """Reset every environment, and return stacks that hold only the first frames."""
         return self._stack.step(self.venv.reset(), self._history, range(self.num_envs), {})
+
+    def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
+        kernel, history = moments.kernel, self._history
+        if not (kernel and type(self) is VecFrameStack and len(history) == 1) or "transform_step" in vars(self):
+            return None
+        ring, first = history[0], self._stack.channels_order == "first"
+        stacks = np.empty(ring.shape[1:], ring.dtype)
+        if (starts := kernel.push(ring, observations, stacks, dones, first, self._stack.n_stack)) is None:
+            return None
+        if starts:
+            terminals = {row: infos[row].get("terminal_observation") for row in starts}
+            if any(last is None for last in terminals.values()):
+                return None
+            self._stack.start_episodes(ring, stacks, starts, terminals)
+            for row, last in terminals.items():
+                infos[row]["terminal_observation"] = last
+        return stacks, rewards, dones, infos
 
     def transform_step(self, step: StepBatch, env_ids: EnvIds) -> StepBatch:
         """Add the step's frames, and return the step with stacks in their place."""

@@ -17,7 +17,7 @@ from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
 from vecenv._errors import warn
 from vecenv._files import as_path
-from vecenv._types import Actions, EnvIds, EnvSelection, Key, Observations, PathLike, StepBatch
+from vecenv._types import Actions, EnvIds, EnvSelection, Info, Key, Observations, PathLike, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, chain
 from vecenv.wrappers._nonfinite import replace_nonfinite
@@ -29,6 +29,9 @@ from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._transforms.stack import space_parts
 
 RewardFn = Callable[[Observations, Actions, Observations, np.ndarray], np.ndarray]
+_FLOAT32 = np.dtype(np.float32)
+#: If one of these is replaced on an instance, each step must call it.
+_STEP_METHODS = frozenset({"transform_step", "normalize_obs", "normalize_reward", "_update_reward"})
 
 
 class VecNormalize(Layer, sb3.VecNormalize):
@@ -114,6 +117,32 @@ class VecNormalize(Layer, sb3.VecNormalize):
         if self._view:
             self._view.follow((observations, raw_terminals), (normalized, terminals), starts, rows)
         return StepBatch(normalized, rewards, dones, infos)
+
+    def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
+        kernel, state = moments.kernel, vars(self)
+        usual = kernel and type(self) is VecNormalize and self.training and self.norm_obs and self.norm_reward
+        if not usual or self._view or not _STEP_METHODS.isdisjoint(state):
+            return None
+        seen, returns = self.obs_rms, self.ret_rms
+        if not (type(seen) is type(returns) is RunningMeanStd and type(observations) is np.ndarray):
+            return None
+        shape, n_envs = observations.shape, self.num_envs
+        mean, var, normalized = np.empty(shape[1:]), np.empty(shape[1:]), np.empty(shape, _FLOAT32)
+        sums, scaled = np.empty(n_envs), np.empty(n_envs, _FLOAT32)
+        found = kernel.normalize_step(
+            observations, seen.mean, seen.var, mean, var, normalized, rewards, self.returns, dones, sums, scaled,
+            seen.count, returns.mean, returns.var, returns.count, self.gamma, self.epsilon, self.clip_obs,
+            self.clip_reward,
+        )  # fmt: skip
+        if found is None:
+            return None
+        seen.mean, seen.var, seen.count = mean, var, seen.count + n_envs
+        returns.mean, returns.var, returns.count = np.float64(found[0]), np.float64(found[1]), returns.count + n_envs
+        self.old_obs, self.old_reward, self.returns = observations, rewards, sums
+        for row in found[2]:
+            if "terminal_observation" in infos[row]:
+                infos[row]["terminal_observation"] = self.normalize_obs(infos[row]["terminal_observation"])
+        return normalized, scaled, dones, infos
 
     def _keep_rows(self, observations: Observations, rewards: np.ndarray, env_ids: EnvIds) -> None:
         if "old_obs" not in vars(self):

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import stable_baselines3 as sb3
+from stable_baselines3.common.preprocessing import is_image_space
 
 from vecenv._algorithms.self_check import check_training
 from vecenv._algorithms.update import LeanUpdate
 from vecenv._errors import warn
 from vecenv._lazy import contrib_class, require
+from vecenv._nested import leaves
 from vecenv._policies.gate import CHECKING, Gate, space_kind
 from vecenv._policies.internals import global_module_hooks
 from vecenv._policies.policy import LeanPolicy
@@ -117,6 +119,25 @@ class FastPaths:
             if not CHECKING.get():
                 check_training(self._mixin, self.stock_class, space_kind(model.action_space), True)
         self._fused.check(to_train)
+
+    def describe(self) -> dict[str, tuple[str, str]]:
+        """For the policy and the update: the path that it last took and why, and the change that would help."""
+        reasons, smaller = self.gate.reasons, "use a smaller network, or fewer updates."
+        if self._fused:
+            return dict.fromkeys(("policy", "update"), ("fused path", smaller))
+        if FUSED in reasons:
+            why, advice = f"because {reasons[FUSED]}", f"change the model, which is not fused because {reasons[FUSED]}."
+        elif self.stock_class in _FUSABLE and not any(
+            map(is_image_space, leaves(self._model.observation_space).values())
+        ):
+            why, advice = "because fused=True was not given", "pass fused=True."
+        else:
+            why, advice = "because this algorithm or policy has no fused form", smaller
+        found = {}
+        for part, own in (("policy", "collection"), ("update", "the update")):
+            refusal = reasons.get(own) or reasons.get("torch's operations") or reasons.get("the policy")
+            found[part] = f"SB3's path, because {refusal}" if refusal else f"default path, {why}", advice
+        return found
 
     def settle(self) -> None:
         """Leave the gradients and the distribution as SB3 would have."""

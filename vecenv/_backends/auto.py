@@ -1,27 +1,32 @@
 """`vec_env_cls="auto"`: the backend and arrangement that should be fastest."""
 
 import logging
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from vecenv._backends.backend import Backend
+from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.step_timing import StepCost, measure_step
 from vecenv._backends.subproc_vec_env import SubprocVecEnv
+from vecenv._backends.worker_timing import measure_worker
 from vecenv._engine.compatibility import is_packable
 from vecenv._engine.placement import usable_cores
+from vecenv._engine.process.transport import ProcessTransport
 from vecenv._engine.protocol import Build
 from vecenv._engine.shard import Shard
 from vecenv._engine.step_buffer import shared_size
 from vecenv._types import EnvFn
 
 _log = logging.getLogger("vecenv")
-# What a worker adds to a step: a message each way, and observations and infos that cross between cores.
-_MESSAGE_SECONDS = 25e-6
+# Observations cross between cores at about this rate.
 _BYTES_PER_SECOND = 5e9
-# What any number of workers add during training: they sleep while the policy runs, and wake beside torch's threads.
-# A loop that only steps pays less. With one worker, whole PPO and A2C runs break even at a saving of 150 µs a step.
-_WAKING_SECONDS = 125e-6
+# A real worker runs more code for each message than the rehearsal does, and wakes beside torch's threads.
+_BEYOND_REHEARSAL = 2.0
+# Each further worker adds this share of the first one's cost, since they wake at the same time.
+_FURTHER_WORKER = 1 / 6
+# What a worker is taken to cost where that cannot be measured.
+_UNMEASURED_SECONDS = 150e-6
 # From here on a process for each environment costs little, so an unknown one gets that.
 _SLOW_SECONDS = 1e-3
 
@@ -39,16 +44,28 @@ def auto_backend(env_fns: Sequence[EnvFn], **options: Any) -> Backend:
         raise failure.error
     [first] = shard.envs
     size = shared_size(first.observation_space, len(env_fns)) or 0
-    n_workers, reason = choose(len(env_fns), usable_cores(), measure_step(first), is_packable(first), size)
+    cost, cores, worker_seconds = measure_step(first), usable_cores(), _UNMEASURED_SECONDS
+    computes = cost is not None and cost.computing >= 0.5
+    if cost and computes and cores > 1:
+        worker = measure_worker(cost.seconds * len(env_fns) / min(cores, len(env_fns)))
+        idle = len(os.sched_getaffinity(0)) - worker.cores_taken
+        cores, worker_seconds = max(min(cores, round(idle)), 1), _BEYOND_REHEARSAL * worker.seconds
+    n_workers, reason = choose(len(env_fns), cores, cost, is_packable(first), size, worker_seconds)
     env_fns = [lambda: first, *env_fns[1:]]
     if n_workers == 0:
         _log.info("auto: DummyVecEnv, as %s.", reason)
         return DummyVecEnv(env_fns)
     _log.info("auto: SubprocVecEnv(n_workers=%d, step_in_caller=True), as %s.", n_workers, reason)
-    return SubprocVecEnv(env_fns, n_workers=n_workers, step_in_caller=True, **options)
+    venv = SubprocVecEnv(env_fns, n_workers=n_workers, step_in_caller=True, **options)
+    if computes or is_packable(first):
+        scheduler = scheduler_of(venv, "auto")
+        scheduler.note_step = cast(ProcessTransport, scheduler.transport).governor.note_step
+    return venv
 
 
-def choose(n_envs: int, cores: int, cost: StepCost | None, known: bool, size: int) -> tuple[int, str]:
+def choose(
+    n_envs: int, cores: int, cost: StepCost | None, known: bool, size: int, worker_seconds: float = _UNMEASURED_SECONDS
+) -> tuple[int, str]:
     """Return the number of worker processes beside the caller, and why."""
     if cost is None:
         if known:
@@ -62,7 +79,8 @@ def choose(n_envs: int, cores: int, cost: StepCost | None, known: bool, size: in
 
     def step_seconds(shards: int) -> float:
         each = -(-n_envs // shards)
-        overhead = _WAKING_SECONDS + size / _BYTES_PER_SECOND + cost.info_seconds * each if shards > 1 else 0
-        return cost.seconds * each + _MESSAGE_SECONDS * (shards - 1) + overhead
+        waking = worker_seconds * (1 + _FURTHER_WORKER * (shards - 2))
+        return cost.seconds * each + (waking + size / _BYTES_PER_SECOND + cost.info_seconds * each) * (shards > 1)
 
-    return min(range(1, min(cores, n_envs) + 1), key=step_seconds) - 1, f"{takes}, on {cores} usable cores"
+    reason = f"{takes}, a worker adds {worker_seconds * 1e6:,.0f} µs, and {cores} of the cores are free"
+    return min(range(1, min(cores, n_envs) + 1), key=step_seconds) - 1, reason

@@ -12,6 +12,8 @@ from vecenv._backends.backend import Backend, check_env_fns
 from vecenv._engine.worker import InlineWorker
 from vecenv._types import Actions, EnvFn, OnFailure
 
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
+
 
 class DummyVecEnv(Backend, sb3.DummyVecEnv):
     """Steps the environments one after another in this process. Best when a step takes only microseconds.
@@ -21,6 +23,8 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
     :param max_restarts: failures in a row, of one environment, after which restarting ends in an error.
     :param restart_interval: seconds after which an environment is rebuilt, at the end of an episode.
     """
+
+    actions: Actions = None
 
     def __init__(
         self,
@@ -61,13 +65,24 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         """Step every environment. Nothing writes to the returned arrays and dicts again."""
-        if self.waiting and not self._scheduler.restarts:
-            self.waiting = False
-            result = self._step_result(self._scheduler.step_here(self._shard, self._checked(self.actions)))
-        else:
+        scheduler, actions = self._scheduler, self.actions
+        if scheduler.restarts or not self.waiting:
             if self.waiting:
                 self.waiting = False
-                Backend.step_async(self, self.actions)
-            result = Backend.step_wait(self)
-        _, self.buf_rews, self.buf_dones, self.buf_infos = result
-        return result
+                Backend.step_async(self, actions)
+            _, self.buf_rews, self.buf_dones, self.buf_infos = result = Backend.step_wait(self)
+            return result
+        # The hot path, which goes round the scheduler's commands and replies.
+        self.waiting, actions = False, self._checked(actions)
+        scheduler.interrupted = True
+        infos, reset_infos, failures = self._shard.step(scheduler.everyone, actions)
+        if reset_infos:
+            for index, info in reset_infos.items():
+                scheduler.reset_infos[index] = info
+        scheduler.interrupted = False
+        if failures:
+            scheduler.out_of_step = self.num_envs > 1
+            raise failures[0].error
+        buffer, self.buf_infos = scheduler.buffer, infos
+        self.buf_rews, self.buf_dones = rewards, dones = buffer.rewards.astype(_FLOAT32), buffer.ends.astype(_BOOL)
+        return buffer.read() if buffer.array is None else buffer.array.copy(), rewards, dones, infos

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from gymnasium import Space
@@ -10,7 +10,6 @@ from gymnasium import Space
 from vecenv._engine.failures import Failure
 from vecenv._engine.protocol import Build, Call, Command, Invoke, Reply, Reset, Restart, Step, StopAutoreset
 from vecenv._engine.restarts import Restarts
-from vecenv._engine.shard import Shard
 from vecenv._engine.step_buffer import TRUNCATED, StepBuffer
 from vecenv._engine.worker import InlineWorker, Transport, Worker, WorkerLost, time_allowed
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError, name_envs
@@ -26,6 +25,9 @@ class Scheduler:
     """Gives each worker one command at a time, and files the replies."""
 
     buffer: StepBuffer
+    #: If the first shard is the caller's, this may be told what each step took, and would take without workers.
+    note_step: Callable[[float, float], None] | None = None
+    _sending = 0.0
 
     def __init__(self, transport: Transport | None, n_envs: int, timeout: float | None) -> None:
         self.transport = transport
@@ -69,30 +71,23 @@ class Scheduler:
                 first.submit(Step(first.indices, actions[: first.indices.stop]))
                 remote = remote[1:]
             if self.transport:
+                start = time.perf_counter()
                 self.transport.start_step(remote, actions)
+                self._sending = time.perf_counter() - start
         except BaseException as error:
             self._abandon(error)
             raise
 
     def step_wait(self) -> list[Info]:
         """Wait for every environment, and return the infos. The rest is in `buffer`."""
-        self._settle(self.workers)
+        if self.note_step:
+            self._settle_and_time(self.note_step)
+        else:
+            self._settle(self.workers)
         results, self._results, self.expected = self._results, {}, ()
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
         return [results[index] for index in self.everyone]
-
-    def step_here(self, shard: Shard, actions: Actions) -> list[Info]:
-        """Both halves of a step at once, where `shard` is the only one and nothing restarts. Saves 4 µs."""
-        self.interrupted = True
-        infos, reset_infos, failures = shard.step(self.everyone, actions)
-        for index, info in reset_infos.items():
-            self.reset_infos[index] = info
-        self.interrupted = False
-        if failures:
-            self.out_of_step = len(self.everyone) > 1
-            raise failures[0].error
-        return infos
 
     def send(self, actions: Actions, indices: Sequence[int]) -> None:
         """Give some environments their actions."""
@@ -208,6 +203,14 @@ class Scheduler:
                         vars(worker.shard).pop("buffer", None)
         if failures:
             raise failures[0].error
+
+    def _settle_and_time(self, note_step: Callable[[float, float], None]) -> None:
+        """The processor time of the caller's own shard shows what all the environments would take here."""
+        own, start, computed = self.workers[0], time.perf_counter(), time.thread_time()
+        self._settle([own])
+        computed = time.thread_time() - computed
+        self._settle(self.workers)
+        note_step(time.perf_counter() - start + self._sending, computed * len(self.everyone) / len(own.indices))
 
     def _settle(self, workers: Collection[Worker]) -> None:
         """Wait until `workers` are idle."""

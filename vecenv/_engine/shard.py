@@ -70,7 +70,7 @@ class Shard:
         """Carry out one command."""
         match command:
             case Step(indices, actions):
-                return self.step(indices, actions)
+                return Reply(*self.step(indices, actions))
             case Invoke(indices, call):
                 return self._call(indices, call)
             case Reset(indices, seeds, options):
@@ -108,8 +108,8 @@ class Shard:
             self._never_stepped |= {index}
         return Reply([len(self.envs)], {}, [])
 
-    def step(self, indices: Sequence[int], actions: Actions) -> Reply:
-        """Step, and return the infos. One environment's failure does not stop the others."""
+    def step(self, indices: Sequence[int], actions: Actions) -> tuple[list[Any], dict[int, Info], list[Failure]]:
+        """Step, and return the parts of a `Reply`. One environment's failure does not stop the others."""
         if self._never_stepped and (first := self._never_stepped.intersection(indices)):
             self._never_stepped -= first
             with ExitStack() as stack:
@@ -118,16 +118,16 @@ class Shard:
                 return self.step(indices, actions)
         # The hot path. Locals, memoryviews and the inlined write save about 0.5 µs for each environment.
         envs, start, remote, buffer = self.envs, self.start, self.remote, self.buffer
-        lines, rewards, ends = buffer.lines, buffer.rewards.data, buffer.ends.data
+        lines, rewards, ends = buffer.views
         infos: list[Any] = []
         reset_infos: dict[int, Info] = {}
         failures: list[Failure] = []
         if self._half_reset is not None:
             _, reset_infos, failures = self._reset([self._half_reset], [None], [None])
-        for index, action in zip(indices, actions):
+        for index in indices:
             moment = "step()"
             try:
-                result = envs[index - start].step(action)
+                result = envs[index - start].step(actions[len(infos)])  # an array is slow to start iterating over
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
@@ -169,7 +169,7 @@ class Shard:
             values, _, failures = self._call(indices, self._follow_up)
             for info, value in zip(infos, values):
                 info[FOLLOW_UP] = snapshot(value)
-        return Reply(infos, reset_infos, failures)
+        return infos, reset_infos, failures
 
     def _reset(self, indices: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> Reply:
         """Start new episodes."""

@@ -66,7 +66,9 @@ class StepBuffer:
             (path, a, None if a.dtype.hasobject else a.shape[1:]) for path, a in zip(_parts(space), arrays)
         ]
         #: By SB3's keys: None, a key or a position. A deeper part has its whole path.
-        self.parts = {path if len(path) > 1 else next(iter(path), None): array for path, array, _ in self._targets}
+        self.parts: dict[Any, np.ndarray] = {
+            path if len(path) > 1 else next(iter(path), None): array for path, array, _ in self._targets
+        }
         self._nested = space if any(len(path) > 1 for path, _, _ in self._targets) else None
         self.shared = memory is not None
         self.is_tuple = isinstance(space, spaces.Tuple)
@@ -79,9 +81,11 @@ class StepBuffer:
         #: dtype and copies, in a third of the time that NumPy takes for the copy alone.
         vectors = self.array is not None and self.array.ndim == 2 and self.array.dtype in map(np.dtype, "fdl")
         self.lines = [row.data for row in self.array] if vectors else []
+        #: `lines`, and the rewards and the end flags as memoryviews.
+        self.views = self.lines, self.rewards.data, self.ends.data
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "lines": []}
+        return {**vars(self), "lines": [], "views": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_nested": None, **state})

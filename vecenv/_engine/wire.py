@@ -126,7 +126,7 @@ class Host:
                     break
             else:
                 return b""  # nothing to tell but what is in the buffer
-        return self._encode(step, reply)
+        return self._encode(step, Reply(*reply))
 
     def _encode(self, command: Command, reply: Reply) -> bytes:
         indices, stepped, (values, reset_infos, failures) = command.indices, isinstance(command, Step), reply

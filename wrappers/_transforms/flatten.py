@@ -46,7 +46,7 @@ class _ObservedPart:
         elif isinstance(source, spaces.MultiDiscrete) and (source.nvec.ndim != 1 or source.start.any()):
             self.space = spaces.MultiDiscrete(source.nvec.ravel())
         elif isinstance(source, spaces.Box) and not source.shape:
-            self.space = spaces.Box(source.low[None], source.high[None], dtype=source.dtype)  # type: ignore[arg-type]
+            self.space = spaces.Box(source.low[None], source.high[None], dtype=source.dtype)
         elif isinstance(source, spaces.Box) and len(source.shape) == 4 and _holds_pixels(source):
             self.axes = (0, 1, 2, 3, 4) if np.argmin(source.shape[1:]) == 0 else (0, 1, 4, 2, 3)
             n_frames, n_channels, *plane = (source.shape[axis - 1] for axis in self.axes[1:])
@@ -118,7 +118,7 @@ def _takes_actions(space: spaces.Space) -> bool:
         return bool(space.shape)
     return (
         isinstance(space, _CHOICES)
-        and len(space.shape) == isinstance(space, spaces.MultiDiscrete)
+        and len(space.shape or ()) == isinstance(space, spaces.MultiDiscrete)
         and starts_at_zero(space)
     )
 

@@ -32,7 +32,7 @@ def as_boxes(space: Space) -> Any:
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, as_boxes(part)) for key, part in space.spaces.items()])
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return spaces.Box(0, 1, space.shape or (1,), space.dtype)  # type: ignore[arg-type]
+        return spaces.Box(0, 1, space.shape or (1,), space.dtype)
     return space
 
 
@@ -112,15 +112,16 @@ class FrameStack(Transform):
             if young is not None:
                 earlier[young] = padding
             stacks[key] = stack = layout.push(earlier, observations if key is None else observations[key])
-            for position in starts:
-                if position in terminals:
-                    holder, name = (terminals, position) if key is None else (terminals[position], key)
-                    # In a dtype that holds both, as SB3 does.
-                    frame = np.asarray(holder[name]).reshape(layout.frame_shape)
-                    holder[name] = np.concatenate((stack[position][layout.older], frame), layout.axis)
-                stack[position][layout.older] = padding
+            layout.restart(stack, starts, terminals, key, padding)
             ring[target] = stack
         return stacks.get(None, stacks)
+
+    def start_episodes(self, ring: np.ndarray, stacks: np.ndarray, starts: Sequence[int], terminals: Terminals) -> None:
+        """Finish a step for which the kernel has made `stacks`, and has left `ring` as it was."""
+        _layout(ring.shape[2:], ring.dtype, self.n_stack, self.channels_order).restart(
+            stacks, starts, terminals, None, 0
+        )
+        ring[0] = stacks
 
     def spread(self, values: np.ndarray, key: Key) -> np.ndarray:
         return np.concatenate([values] * self.n_stack, self._axis(key))
@@ -164,6 +165,18 @@ class _Layout:
         self._n_stack, self._inner = n_stack, math.prod(self.frame_shape[axis:])
         # NumPy copies many short runs, such as RGB pixels, slowly. So have it see each run as one item.
         self._run = np.dtype((np.void, self._inner * dtype.itemsize)) if axis and self._inner > 1 else None
+
+    def restart(
+        self, stacks: np.ndarray, starts: Sequence[int], terminals: Terminals, key: Key, padding: float
+    ) -> None:
+        """Move the older frames of the stacks at `starts` to their terminal observations."""
+        for position in starts:
+            older = stacks[position][self.older]
+            if position in terminals:
+                holder, name = (terminals, position) if key is None else (terminals[position], key)
+                # In a dtype that holds both, as SB3 does.
+                holder[name] = np.concatenate((older, np.asarray(holder[name]).reshape(self.frame_shape)), self.axis)
+            older[...] = padding
 
     def push(self, stacks: np.ndarray, frames: np.ndarray) -> np.ndarray:
         """Return fresh stacks with `frames` added and the oldest dropped."""

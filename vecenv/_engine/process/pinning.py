@@ -10,8 +10,9 @@ Where Linux shares the cores out by session (its autogroups), a session of its o
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from vecenv._platform import LINUX
@@ -24,12 +25,27 @@ def start_own_session() -> None:
             os.setsid()
 
 
+@cache
+def _core_reader() -> Callable[[], int]:
+    return ctypes.CDLL(None).sched_getcpu
+
+
+def current_core() -> int:
+    return _core_reader()()
+
+
+def allow(workers: Sequence[Any], cores: set[int]) -> None:
+    """Let the workers' current processes run on those cores."""
+    for worker in workers:
+        with suppress(OSError):
+            os.sched_setaffinity(worker.process.pid, cores)
+
+
 class Pinning:
     """The cores of `workers`, in their order; the last core is the caller's."""
 
     def __init__(self, workers: Sequence[Any], cores: list[int]) -> None:
         self._workers, self._cores = workers, cores
-        self._current_core = ctypes.CDLL(None).sched_getcpu
         for worker in workers:
             self.apply(worker)
 
@@ -42,7 +58,7 @@ class Pinning:
 
     def follow_caller(self) -> None:
         """If the caller has moved to a worker's core, swap the two."""
-        cores, core = self._cores, self._current_core()
+        cores, core = self._cores, current_core()
         if core != cores[-1] and core in cores:
             position = cores.index(core)
             cores[position], cores[-1] = cores[-1], core
@@ -55,5 +71,4 @@ class Pinning:
 
     def apply(self, worker: Any) -> None:
         """Pin one worker's current process."""
-        with suppress(OSError):
-            os.sched_setaffinity(worker.process.pid, {self._cores[self._workers.index(worker)]})
+        allow([worker], {self._cores[self._workers.index(worker)]})

@@ -3,6 +3,7 @@
 import logging
 import math
 import mmap
+import os
 import time
 from collections.abc import Sequence
 
@@ -11,8 +12,10 @@ from gymnasium import Space
 
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.process.channel import wait_for_any
+from vecenv._engine.process.governor import WINDOW_SECONDS, Arrangement, Governor
 from vecenv._engine.process.launchers import Launcher
-from vecenv._engine.process.pinning import Pinning
+from vecenv._engine.process.load import Load
+from vecenv._engine.process.pinning import Pinning, allow, current_core
 from vecenv._engine.process.serve import MAY_SPIN
 from vecenv._engine.process.shared_memory import SharedMemory
 from vecenv._engine.process.worker import Pool, ProcessWorker
@@ -20,7 +23,8 @@ from vecenv._engine.protocol import Step
 from vecenv._engine.step_buffer import StepBuffer, shared_size
 from vecenv._engine.wire import SharedStep, encode_command
 from vecenv._engine.worker import CLOSE_SECONDS, GRACE_SECONDS, Transport, Worker
-from vecenv._errors import name_envs
+from vecenv._errors import name_envs, warn
+from vecenv._platform import LINUX
 from vecenv._types import Actions, EnvFn
 
 _log = logging.getLogger("vecenv")
@@ -37,6 +41,14 @@ class ProcessTransport(Transport):
         self._action_room: tuple[mmap.mmap, int] | None = None
         self._actions: np.ndarray | None = None
         self._steps: list[tuple[Step, bytes]] = []
+        self.governor = Governor()
+        self._load, self._review_at = Load() if LINUX else None, time.monotonic() + WINDOW_SECONDS
+        #: How the workers are arranged while the cores are theirs.
+        self._pinning: Pinning | None = None
+        self._spin, self._polite = 0.0, True
+        #: The core on which they take turns with the caller, if they do. It is -1 until they have been moved there.
+        self._shared_core: int | None = None
+        self._warned = False
         memory = SharedMemory()
         try:
             launcher = Launcher(start_method, env_fns, memory.descriptors)
@@ -54,7 +66,7 @@ class ProcessTransport(Transport):
 
     def allocate(self, space: Space, action_space: Space, n_envs: int) -> StepBuffer:
         # Spinning pays only while it keeps no other process from a core.
-        self._pool.spin = _SPIN_SECONDS if len(self.workers) <= usable_cores() > 1 else 0.0
+        self._spin = self._pool.spin = _SPIN_SECONDS if len(self.workers) <= usable_cores() > 1 else 0.0
         if size := shared_size(space, n_envs):
             # The actions follow the results. They keep the dtype that they come in, so leave room for the widest.
             try:
@@ -67,12 +79,17 @@ class ProcessTransport(Transport):
         return StepBuffer(space, n_envs)
 
     def pin(self, n_shards: int) -> None:
-        self._pool.pinning = Pinning.for_shards(self.workers, n_shards)
+        self._pinning = self._pool.pinning = Pinning.for_shards(self.workers, n_shards)
         # With a core to itself the caller holds on to it, or one of torch's spinning threads moves in.
-        self._pool.polite = not (self._pool.pinning and n_shards > len(self.workers))
+        self._polite = self._pool.polite = not (self._pool.pinning and n_shards > len(self.workers))
 
     def start_step(self, workers: Sequence[ProcessWorker], actions: Actions) -> None:
         pool, now = self._pool, time.monotonic()
+        if now > self._review_at:
+            self._review(now)
+        if self._shared_core is not None and self._shared_core != (core := current_core()):
+            self._shared_core = core
+            allow(workers, {core})
         if pool.spin:
             pool.flags = pool.flags & ~MAY_SPIN | MAY_SPIN * (now - pool.last_reply < _BRIEF_ABSENCE_SECONDS)
         if now - pool.checked > 0.01:
@@ -93,6 +110,28 @@ class ProcessTransport(Transport):
         for worker, (step, message) in zip(workers, self._steps):
             worker.send_encoded(message)
             worker.command, worker.since = step, now
+
+    def _review(self, now: float) -> None:
+        """Arrange the workers for the next window."""
+        pool, before, self._review_at = self._pool, self.governor.arrangement, now + WINDOW_SECONDS
+        cores = os.sched_getaffinity(0) if LINUX else set()
+        others = self._load.read(worker.process.pid or 0 for worker in self.workers) / len(cores) if self._load else 0.0
+        if (arrangement := self.governor.decide(others)) is before:
+            return
+        if not LINUX:
+            if not self._warned:
+                self._warned = True
+                warn("The workers cost more time than they save here. Use DummyVecEnv in the place of 'auto'.")
+            return
+        apart = arrangement is Arrangement.APART
+        pool.pinning, pool.spin, pool.polite = (self._pinning, self._spin, self._polite) if apart else (None, 0.0, True)
+        pool.flags &= ~MAY_SPIN
+        self._shared_core = -1 if arrangement is Arrangement.TOGETHER else None
+        if pool.pinning:
+            for worker in self.workers:
+                pool.pinning.apply(worker)
+        elif self._pinning or before is Arrangement.TOGETHER:
+            allow(self.workers, cores)
 
     def _share_actions(self, workers: Sequence[ProcessWorker], actions: Actions) -> np.ndarray | None:
         """Lay out the shared memory for actions like these, if they are plain numbers and fit."""

@@ -20,6 +20,7 @@ from tests.conftest import BACKENDS, QUICKEST, START_METHODS, WINDOWS, linux_onl
 from tests.envs import Counter
 from tests.oracle import ROOT, assert_same, play, run_cell, run_script
 from vecenv._engine.placement import usable_cores
+from vecenv._engine.process.load import Load
 from vecenv._engine.process.shared_memory import SharedMemory
 from vecenv._platform import LINUX
 
@@ -168,7 +169,8 @@ def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend, tm
 
 @linux_only
 @pytest.mark.skipif(usable_cores() < 2, reason="pinning needs two cores")
-def test_only_known_environments_are_pinned_and_leave_the_callers_session():
+def test_only_known_environments_are_pinned_and_leave_the_callers_session(monkeypatch):
+    monkeypatch.setattr(Load, "read", lambda *_: 0.0)
     for env_fn, known in ((envs.cartpole, True), (Counter, False)):
         n_envs = len(os.sched_getaffinity(0))
         with vecenv.SubprocVecEnv([env_fn] * n_envs, "fork", step_in_caller=True) as venv:

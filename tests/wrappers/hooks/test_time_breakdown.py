@@ -1,0 +1,101 @@
+"""TimeBreakdown finds a known delay, names the paths, and changes nothing."""
+
+import time
+import warnings
+from functools import partial
+
+import pytest
+import stable_baselines3 as sb3
+from stable_baselines3.common.callbacks import EvalCallback
+from torch import nn
+
+import vecenv
+from tests import envs
+from tests.conftest import on
+from tests.oracle import assert_same, weights_of
+from tests.serialize.resuming.scripts import stop_and_go
+from tests.vecenv.algorithms.models import build
+from vecenv.rollout import AsyncPPO, DistributedPPO
+from vecenv.wrappers import Layer, TimeBreakdown
+from vecenv.wrappers._hooks import stopwatch
+
+
+@pytest.mark.parametrize("kind", [sb3.PPO, vecenv.PPO, AsyncPPO, vecenv.DQN, sb3.DQN])
+def test_known_delays_are_found_within_five_points(kind, monkeypatch):
+    """The delays move the clock without taking time, and dwarf all else on however busy a machine."""
+    delays = dict.fromkeys(["environments", "callbacks", "update", "layers"], 0)
+
+    def delay(part, seconds, result=True):
+        delays[part] += seconds
+        return result
+
+    class Slow(kind):
+        def train(self, *args, **kwargs):
+            super().train(*args, **kwargs)
+            delay("update", 900 if "PPO" in kind.__name__ else 200)
+
+    class Lagging(Layer):
+        def transform_step(self, step, env_ids):
+            return delay("layers", 50 * (kind is not AsyncPPO), step)
+
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: time.perf_counter() + sum(delays.values()))
+    Slow.__name__, env_fn = (
+        "PPO" if "PPO" in kind.__name__ else "DQN",
+        partial(envs.Counter, edit=lambda _, r: delay("environments", 60, r)),
+    )
+    model = build(Slow, env_fn, backend=lambda env_fns: Lagging(vecenv.DummyVecEnv(env_fns)))
+    slow_callback = sb3.common.callbacks.ConvertCallback(lambda *_: delay("callbacks", 80))
+    model.learn(96, [breakdown := TimeBreakdown(), slow_callback])
+    expected = {part: delays.get(part, 0) / sum(delays.values()) for part in stopwatch.PARTS}
+    assert breakdown.shares == pytest.approx(expected, abs=0.05) and sum(breakdown.shares.values()) == pytest.approx(1)
+    assert model.logger.output_formats[0].rows[-1]["breakdown/environments"] > 0.2
+
+
+@on("packed", "caller")
+def test_workers_are_waited_for(backend):
+    model = build(vecenv.A2C, partial(envs.Counter, delay=0.005), 4, backend).learn(16)
+    model.learn(64, breakdown := TimeBreakdown())
+    in_caller = isinstance(model.env._scheduler.workers[0], vecenv._engine.worker.InlineWorker)
+    assert breakdown.shares["waiting"] > 0 and (breakdown.shares["environments"] > 0) == in_caller
+
+
+def test_collectors_on_a_cluster_are_waited_for(local_ray):
+    with DistributedPPO("MlpPolicy", lambda _: vecenv.make_vec_env("CartPole-v1"), n_collectors=1, n_steps=64) as model:
+        model.learn(64, breakdown := TimeBreakdown())
+    assert breakdown.shares["waiting"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*despite fused")
+@pytest.mark.parametrize(
+    ("kind", "options", "path"),
+    [
+        (sb3.PPO, {}, "SB3's path, because PPO is not vecenv's class"),
+        (vecenv.PPO, {}, "default path, because fused=True was not given"),
+        (vecenv.SAC, {"fused": True}, "fused path"),
+        (
+            vecenv.PPO,
+            {"fused": True, "policy_kwargs": {"activation_fn": nn.Mish}},
+            "default path, because it has the layer Mish",
+        ),
+    ],
+)
+def test_it_names_the_path_and_changes_no_bit(kind, options, path, tmp_path):
+    def judge(model):
+        return EvalCallback(model.get_env(), eval_freq=10, n_eval_episodes=1, best_model_save_path=tmp_path, verbose=0)
+
+    plain = build(kind, backend=vecenv.DummyVecEnv, **options)
+    plain.learn(48, judge(plain))
+    timed = build(kind, backend=vecenv.DummyVecEnv, **options)
+    timed.learn(48, [judge(timed), breakdown := TimeBreakdown()])
+    assert_same(weights_of(timed), weights_of(plain))
+    assert str(breakdown).count(path) == 2 and "To gain most: " in str(breakdown)
+    assert "step_wait" not in vars(timed.env) and "dump" not in vars(timed.logger)
+
+
+def test_it_is_no_obstacle_to_resuming(tmp_path):
+    make = partial(build, vecenv.PPO, envs.cartpole, backend=vecenv.DummyVecEnv)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "resumable_learn|The ")
+        assert_same(
+            weights_of(stop_and_go(make, 96, tmp_path, [60], lambda _: [TimeBreakdown()])), weights_of(make().learn(96))
+        )
