@@ -8,6 +8,8 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common import vec_env as sb3
 
+from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
+from vecenv._backends.native.single import SingleOfEngine
 from vecenv._engine.description import Description, arguments_from, describe
 from vecenv._errors import warn
 from vecenv.wrappers._layer import chain
@@ -35,6 +37,10 @@ def checked(entry: Any) -> Description | None:
     found: Description = {"id": entry["id"], "module": entry["module"], "kwargs": kwargs, "wrappers": wrappers}
     if "arguments" in entry:
         found["arguments"] = dict(entry["arguments"])
+    if "engine" in entry:
+        found["engine"] = {**entry["engine"], "name": str(entry["engine"]["name"])}
+    elif entry["id"] and entry["module"] is None and (kwargs or entry["id"] not in gym.registry):
+        found["engine"] = {"name": "envpool", "options": {}}  # as earlier releases recorded a pool
     if "entry_point" in entry:
         found["entry_point"] = str(entry["entry_point"])
     return found
@@ -82,6 +88,8 @@ def differences(trained: Description | None, given: Description | None) -> list[
             for name, value in trained["kwargs"].items()
             if now.get(name) != value
         ]
+    if "engine" in trained or "engine" in given:
+        return found  # an engine has its wrappers built in
     before, after = Counter(wrapper_names(trained)), Counter(wrapper_names(given))
     found += [f"it lacks the wrapper {name}" for name in before - after]
     found += [f"it has the further wrapper {name}" for name in after - before]
@@ -102,8 +110,10 @@ def build_env(description: Description | None, path: object, **options: Any) -> 
 
     if not (description and (description["id"] or "entry_point" in description)):
         raise refuse("no Gymnasium id is recorded, nor a class with plain arguments")
-    if description["kwargs"] is None:
+    if description["kwargs"] is None or description.get("engine", {}).get("options", {}) is None:
         raise refuse("its arguments are not plain data")
+    if "engine" in description:
+        return SingleOfEngine(_build_engine(description, options))
     if description["id"] not in gym.registry and description["module"] not in (None, "__main__"):
         with suppress(ImportError):
             importlib.import_module(str(description["module"]))
@@ -126,6 +136,19 @@ def build_env(description: Description | None, path: object, **options: Any) -> 
     for kind, kwargs in wrappers:
         env = kind(env, **kwargs)
     return env
+
+
+def _build_engine(description: Description, options: dict[str, Any]) -> Any:
+    engine = arguments_from(description["engine"])
+    settings = {"env_kwargs": arguments_from(description["kwargs"]) | options, "vec_env_kwargs": engine["options"]}
+    settings["vec_env_kwargs"].pop("batch_size", None)
+    if engine["name"] not in ("ale", "envpool"):
+        raise ValueError(f"The environment ran on the unknown engine {engine['name']!r}. Upgrade vecenv.")
+    if "atari" in engine:
+        return make_atari_env(
+            str(description["id"]), vec_env_cls=engine["name"], wrapper_kwargs=engine["atari"], **settings
+        )
+    return make_vec_env(str(description["id"]), vec_env_cls="envpool", **settings)
 
 
 def find_class(name: str, base: type) -> Any:

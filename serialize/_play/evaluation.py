@@ -7,6 +7,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._backends.native.single import SingleOfEngine
 from vecenv._engine.restarts import seed_for_life
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import environments
@@ -49,7 +50,8 @@ def make_eval_env(
         pipeline, environment = agent.pipeline, agent.environment
         seed = agent.archive.data.get("seed")
     if layered is None:
-        layered = vectorized(Monitor(environments.build_env(environment, source)))
+        env = environments.build_env(environment, source)
+        layered = env.venv if isinstance(env, SingleOfEngine) else vectorized(Monitor(env))
         if isinstance(seed, Integral):
             layered.seed(seed_for_life(abs(int(seed)), 0, _EVALUATION))
     return wrap(layered, missing_from(pipeline, layered), for_evaluation=True)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.dummy_vec_env import DummyVecEnv
@@ -12,9 +12,9 @@ from vecenv._backends.subproc_vec_env import SubprocVecEnv
 from vecenv._backends.worker_timing import measure_worker
 from vecenv._engine.compatibility import is_packable
 from vecenv._engine.placement import usable_cores
-from vecenv._engine.process.transport import ProcessTransport
 from vecenv._engine.protocol import Build
 from vecenv._engine.shard import Shard
+from vecenv._engine.standing_down import watch_workers
 from vecenv._engine.step_buffer import shared_size
 from vecenv._types import EnvFn
 
@@ -58,8 +58,7 @@ def auto_backend(env_fns: Sequence[EnvFn], **options: Any) -> Backend:
     _log.info("auto: SubprocVecEnv(n_workers=%d, step_in_caller=True), as %s.", n_workers, reason)
     venv = SubprocVecEnv(env_fns, n_workers=n_workers, step_in_caller=True, **options)
     if computes or is_packable(first):
-        scheduler = scheduler_of(venv, "auto")
-        scheduler.note_step = cast(ProcessTransport, scheduler.transport).governor.note_step
+        watch_workers(scheduler_of(venv, "auto"))
     return venv
 
 

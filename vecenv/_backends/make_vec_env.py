@@ -1,6 +1,7 @@
 """One call from an environment's name to a vector environment."""
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
@@ -12,8 +13,9 @@ from vecenv._backends.auto import auto_backend
 from vecenv._backends.backend import Backend
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.atari import atari_engine
+from vecenv._backends.native.pools import make_pool
 from vecenv._backends.native.vec_env import NativeVecEnv, write_monitor_files
-from vecenv._engine.description import plain_arguments
+from vecenv._engine.description import Description, plain_arguments
 from vecenv._engine.recipe import Recipe, Wrapper
 from vecenv._lazy import require
 
@@ -57,17 +59,12 @@ def make_vec_env(
     if vec_env_cls == "envpool":
         if wrapper_class or (eval_wrappers if in_evaluation else train_wrappers):
             raise ValueError('EnvPool\'s environments are C++ code, and take no wrappers. Use a layer, or "auto".')
-        envpool = require("envpool", "envpool", 'vec_env_cls="envpool"')
-        if env_id not in envpool.list_all_envs():
-            raise ValueError(f'EnvPool has no {env_id!r}; envpool.list_all_envs() lists what it has. Use "auto".')
-        pool = envpool.make_gymnasium(env_id, num_envs=n_envs, **(env_kwargs or {}), **(vec_env_kwargs or {}))
+        seed, env_kwargs, options = _one_seed(seed, env_kwargs, vec_env_kwargs)
+        if wrapper_kwargs:
+            raise ValueError("EnvPool's environments take no wrappers, so wrapper_kwargs has no use. Drop it.")
+        pool, like_gymnasiums = make_pool(env_id, n_envs, env_kwargs, options)
         native = _native(pool, str(env_id), seed, start_index, monitor_dir, monitor_kwargs)
-        vars(native)["_description"] = {
-            "id": env_id,
-            "module": None,
-            "kwargs": plain_arguments(env_kwargs or {}),
-            "wrappers": [],
-        }
+        _describe(native, str(env_id), env_kwargs, None if like_gymnasiums else {"name": "envpool", "options": options})
         return native
     build: Any = auto_backend if vec_env_cls == "auto" else vec_env_cls or DummyVecEnv
     if isinstance(build, str):
@@ -105,7 +102,7 @@ def make_atari_env(
 
     :param wrapper_kwargs: for SB3's `AtariWrapper`.
     :param vec_env_cls: a backend or "auto", which give SB3's numbers. Or "ale" or "envpool", which do the same
-        preprocessing in C++, faster and with other numbers.
+        preprocessing in C++, faster and with other numbers. They honour each argument or refuse it by name.
     :return: the backend, seeded with `seed` for its next `reset()`.
     """
     if isinstance(env_id, str) and env_id not in gym.registry:
@@ -113,14 +110,33 @@ def make_atari_env(
     if vec_env_cls in ("ale", "envpool"):
         if not isinstance(env_id, str) or n_envs < 1:
             raise ValueError(f"vec_env_cls={vec_env_cls!r} needs the id of a game, and n_envs of at least 1.")
-        settings = wrapper_kwargs or {}, env_kwargs or {}
-        engine = atari_engine(str(vec_env_cls), env_id, n_envs, *settings, **(vec_env_kwargs or {}))
-        return _native(engine, env_id, seed, start_index, monitor_dir, monitor_kwargs)
+        seed, env_kwargs, options = _one_seed(seed, env_kwargs, vec_env_kwargs)
+        engine = atari_engine(str(vec_env_cls), env_id, n_envs, wrapper_kwargs or {}, env_kwargs, options)
+        native = _native(engine, env_id, seed, start_index, monitor_dir, monitor_kwargs)
+        _describe(native, env_id, env_kwargs, {"name": vec_env_cls, "options": options, "atari": wrapper_kwargs or {}})
+        return native
     backend: Any = vec_env_cls
     return make_vec_env(
         env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, env_kwargs, backend, vec_env_kwargs,
         monitor_kwargs, wrapper_kwargs,
     )  # fmt: skip
+
+
+def _one_seed(seed: int | None, *arguments: dict[str, Any] | None) -> tuple[Any, ...]:
+    """An engine also takes a seed among its settings. Return the one that was given, and the settings without it."""
+    settings = [dict(each or {}) for each in arguments]
+    seeds = [each for each in (seed, *(each.pop("seed", None) for each in settings)) if each is not None]
+    if not all(isinstance(each, Integral) and each == seeds[0] for each in seeds):
+        raise ValueError(f"The seed must be one whole number, but {seeds} were given. Use the argument seed alone.")
+    return seeds[0] if seeds else None, *settings
+
+
+def _describe(venv: NativeVecEnv, env_id: str, env_kwargs: dict[str, Any], engine: dict[str, Any] | None) -> None:
+    """:param engine: how to build it again, unless Gymnasium's environment of that id will do."""
+    found: Description = {"id": env_id, "module": None, "kwargs": plain_arguments(env_kwargs), "wrappers": []}
+    if engine:
+        found["engine"] = plain_arguments(engine) or {"name": engine["name"], "options": None}
+    vars(venv)["_description"] = found
 
 
 def _native(

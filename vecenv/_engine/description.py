@@ -31,6 +31,8 @@ class _Factory(TypedDict, total=False):
     #: Without an id: the factory's arguments that are plain data, and "module:class" if it can be called again.
     arguments: dict[str, Any]
     entry_point: str
+    #: For a C++ engine: its `name`, its `options`, and for a game the arguments of `AtariWrapper`, as `atari`.
+    engine: dict[str, Any]
 
 
 class Description(_Factory):

@@ -26,7 +26,7 @@ class Scheduler:
 
     buffer: StepBuffer
     #: If the first shard is the caller's, this may be told what each step took, and would take without workers.
-    note_step: Callable[[float, float], None] | None = None
+    after_step: Callable[[float, float], None] | None = None
     _sending = 0.0
 
     def __init__(self, transport: Transport | None, n_envs: int, timeout: float | None) -> None:
@@ -70,7 +70,7 @@ class Scheduler:
             if isinstance(first := remote[0], InlineWorker):
                 first.submit(Step(first.indices, actions[: first.indices.stop]))
                 remote = remote[1:]
-            if self.transport:
+            if self.transport and remote:
                 start = time.perf_counter()
                 self.transport.start_step(remote, actions)
                 self._sending = time.perf_counter() - start
@@ -80,13 +80,12 @@ class Scheduler:
 
     def step_wait(self) -> list[Info]:
         """Wait for every environment, and return the infos. The rest is in `buffer`."""
-        if self.note_step:
-            self._settle_and_time(self.note_step)
-        else:
-            self._settle(self.workers)
+        times = self._settle_and_time() if self.after_step else self._settle(self.workers)  # type: ignore[func-returns-value]
         results, self._results, self.expected = self._results, {}, ()
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
+        if self.after_step and times:
+            self.after_step(*times)
         return [results[index] for index in self.everyone]
 
     def send(self, actions: Actions, indices: Sequence[int]) -> None:
@@ -204,13 +203,13 @@ class Scheduler:
         if failures:
             raise failures[0].error
 
-    def _settle_and_time(self, note_step: Callable[[float, float], None]) -> None:
+    def _settle_and_time(self) -> tuple[float, float]:
         """The processor time of the caller's own shard shows what all the environments would take here."""
         own, start, computed = self.workers[0], time.perf_counter(), time.thread_time()
         self._settle([own])
         computed = time.thread_time() - computed
         self._settle(self.workers)
-        note_step(time.perf_counter() - start + self._sending, computed * len(self.everyone) / len(own.indices))
+        return time.perf_counter() - start + self._sending, computed * len(self.everyone) / len(own.indices)
 
     def _settle(self, workers: Collection[Worker]) -> None:
         """Wait until `workers` are idle."""

@@ -2,17 +2,21 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces, vector
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from vecenv._backends.gymnasium_vector_env import GymnasiumVectorEnv
 from vecenv._batches import copy_of, put, take
+from vecenv._errors import warn
 from vecenv._types import Actions, EnvIds, Info, Observations
 
+_RUNNING_TOTALS = ("episode_returns", "episode_lengths", "episode_start_times")
 _STATELESS = (
     vector.VectorWrapper,
     vector.VectorObservationWrapper,
@@ -62,6 +66,8 @@ class Engine:
 
     #: Whether `send` may be given some of the environments.
     steps_some = False
+    #: For each environment, whether a wrapper of its own reports its episodes. Empty if that cannot be.
+    monitored: Sequence[bool] = ()
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
@@ -72,6 +78,30 @@ class Engine:
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         if self.mode is AutoresetMode.NEXT_STEP:
             self._check_partial_reset()
+        base = envs.unwrapped
+        if isinstance(base, vector.SyncVectorEnv | vector.AsyncVectorEnv):
+            has = partial(base.call, "has_wrapper_attr")
+            self.monitored = [any(pair) for pair in zip(has("get_episode_rewards"), has("return_queue"))]
+            if any(lives and not watched for lives, watched in zip(has("was_real_done"), self.monitored)):
+                warn(
+                    "Each life will be logged as an episode, with clipped rewards. Put a Monitor beneath AtariWrapper."
+                )
+
+    def _reset_some(self, ended: np.ndarray) -> tuple[Observations, dict[str, Any]]:
+        """Gymnasium's `RecordEpisodeStatistics` would forget the episodes of the others too."""
+        envs, kept = self.envs, []
+        while isinstance(envs, vector.VectorWrapper):
+            if isinstance(envs, RecordEpisodeStatistics):
+                kept += [(envs, name, getattr(envs, name).copy()) for name in _RUNNING_TOTALS]
+            envs = envs.env
+        result = self.envs.reset(options={"reset_mask": ended.copy()})
+        for wrapper, name, totals in kept:
+            getattr(wrapper, name)[~ended] = totals[~ended]
+        return result
+
+    def length_of(self, n_steps: int, info: Info) -> int:
+        """Return the length that SB3's `Monitor` would give an episode, which ended with `info` after `n_steps`."""
+        return n_steps
 
     def _check_partial_reset(self) -> None:
         envs = self.envs
@@ -119,7 +149,7 @@ class Engine:
         if rows := ended.nonzero()[0].tolist():
             if self.mode is not AutoresetMode.SAME_STEP:
                 finals = {row: copy_of(take(observations, row)) for row in rows}
-                first, columns = self.envs.reset(options={"reset_mask": ended.copy()})
+                first, columns = self._reset_some(ended)
                 put(observations, ended, take(first, ended))
                 after = split_infos(columns, len(ended))
             elif finals is None:
@@ -149,7 +179,8 @@ class PoolEngine(Engine):
     steps_some = True
 
     def __init__(self, envs: Any) -> None:
-        self.envs, self.observation_space, self.action_space = envs, envs.observation_space, envs.action_space
+        self.envs, self.action_space = envs, envs.action_space
+        self.observation_space = _with_true_bounds(envs.observation_space)
         if envs.config["max_num_players"] != 1:
             raise ValueError("This EnvPool pool has several players in an environment, and SB3 trains only one.")
         # A pool with a smaller batch waits for ever when fewer environments than that are being reset.
@@ -193,6 +224,17 @@ class PoolEngine(Engine):
             put(observations, ended, first)
             reset_infos = dict(zip(rows, self._split(columns)))
         return EngineStep(observations, rewards, terminated, truncated, infos, reset_infos, scores, finished)
+
+
+def _with_true_bounds(space: spaces.Space) -> spaces.Space:
+    """EnvPool gives an unbounded float the smallest positive number as its lower bound."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _with_true_bounds(part)) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        limits = np.finfo(space.dtype)  # type: ignore[type-var]
+        if np.all(space.low == limits.tiny) and np.all(space.high == limits.max):
+            return spaces.Box(-np.inf, np.inf, space.shape, space.dtype)  # type: ignore[arg-type]
+    return space
 
 
 def is_ale(envs: object) -> bool:

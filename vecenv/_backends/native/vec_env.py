@@ -118,8 +118,10 @@ class NativeVecEnv(CheckedVecEnv):
 
     def _record_episode(self, index: int, info: Info) -> None:
         seconds = round(time.time() - self.t_start, 6)
-        episode = {"r": round(float(self._returns[index]), 6), "l": int(self._lengths[index]), "t": seconds}
-        info.setdefault("episode", episode)  # a Monitor inside knows better
+        length = self._engine.length_of(int(self._lengths[index]), info)
+        episode = {"r": round(float(self._returns[index]), 6), "l": length, "t": seconds}
+        if not (self._engine.monitored and self._engine.monitored[index]):  # a Monitor inside knows of whole games
+            info.setdefault("episode", episode)
         self._returns[index] = self._lengths[index] = 0
         if self._writers:
             self._writers[index].write_row(episode)

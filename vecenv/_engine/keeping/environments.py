@@ -26,7 +26,7 @@ _NOT_STATE = {_KEEPER, _NO_PREVIEW, MADE_BY, MADE_WITH, "env", "step", "reset", 
 _NOT_STATE |= {"_ezpickle_args", "_ezpickle_kwargs", "metadata", "render_mode", "mujoco_renderer"}
 _OF_A_MONITOR = {"t_start", "results_writer"}
 #: These keep all of their state in attributes, and those of the next line in native code too.
-_TRANSPARENT = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "gymnasium.envs.mujoco.")
+TRANSPARENT = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "gymnasium.envs.mujoco.")
 _NATIVE = ("gymnasium.envs.box2d.", "ale_py.")
 
 
@@ -47,7 +47,7 @@ def _gives_its_state(member: gym.Env) -> bool:
 def _hides_nothing(env: gym.Env) -> bool:
     """Whether saving the attributes, and the state that the environment offers, is known to be enough."""
     members = members_of(env)
-    return any(map(_gives_its_state, members)) or type(members[-1]).__module__.startswith(_TRANSPARENT)
+    return any(map(_gives_its_state, members)) or type(members[-1]).__module__.startswith(TRANSPARENT)
 
 
 def start(env: gym.Env, live: Mapping[str, object], run: str) -> None:
@@ -68,6 +68,10 @@ def start(env: gym.Env, live: Mapping[str, object], run: str) -> None:
 def stop(env: gym.Env) -> None:
     if journal := journal_of(env):
         journal.stop()
+
+
+def is_kept(env: gym.Env) -> bool:
+    return _KEEPER in vars(env)
 
 
 def keeper_of(env: gym.Env) -> Keeper:
@@ -109,7 +113,7 @@ def save(env: gym.Env, shared: Mapping[int, int] | None) -> tuple[Saved, list[st
             if print_of(state, keeper.name_of) is None:
                 raise TypeError(f"{name}.clone_state() returned something that cannot be pickled. Return plain data.")
             extras["state", name] = state
-        if _gives_its_state(member) or type(member).__module__.startswith(_TRANSPARENT + _NATIVE):
+        if _gives_its_state(member) or type(member).__module__.startswith(TRANSPARENT + _NATIVE):
             covered.add(name)  # what it cannot pickle is its window, or comes back in another way
     saved, lost = keeper.save(extras, shared or {})
     saved["files"] = dict(files.items() & _files(keeper).items())

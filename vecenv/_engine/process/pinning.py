@@ -34,20 +34,12 @@ def current_core() -> int:
     return _core_reader()()
 
 
-def allow(workers: Sequence[Any], cores: set[int]) -> None:
-    """Let the workers' current processes run on those cores."""
-    for worker in workers:
-        with suppress(OSError):
-            os.sched_setaffinity(worker.process.pid, cores)
-
-
 class Pinning:
     """The cores of `workers`, in their order; the last core is the caller's."""
 
     def __init__(self, workers: Sequence[Any], cores: list[int]) -> None:
         self._workers, self._cores = workers, cores
-        for worker in workers:
-            self.apply(worker)
+        self.apply_all()
 
     @classmethod
     def for_shards(cls, workers: Sequence[Any], n_shards: int) -> "Pinning | None":
@@ -71,4 +63,15 @@ class Pinning:
 
     def apply(self, worker: Any) -> None:
         """Pin one worker's current process."""
-        allow([worker], {self._cores[self._workers.index(worker)]})
+        with suppress(OSError):
+            os.sched_setaffinity(worker.process.pid, {self._cores[self._workers.index(worker)]})
+
+    def apply_all(self) -> None:
+        for worker in self._workers:
+            self.apply(worker)
+
+    def release(self, cores: set[int]) -> None:
+        """Let the workers run on any of `cores`."""
+        for worker in self._workers:
+            with suppress(OSError):
+                os.sched_setaffinity(worker.process.pid, cores)

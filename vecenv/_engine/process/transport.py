@@ -12,10 +12,9 @@ from gymnasium import Space
 
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.process.channel import wait_for_any
-from vecenv._engine.process.governor import WINDOW_SECONDS, Arrangement, Governor
 from vecenv._engine.process.launchers import Launcher
 from vecenv._engine.process.load import Load
-from vecenv._engine.process.pinning import Pinning, allow, current_core
+from vecenv._engine.process.pinning import Pinning
 from vecenv._engine.process.serve import MAY_SPIN
 from vecenv._engine.process.shared_memory import SharedMemory
 from vecenv._engine.process.worker import Pool, ProcessWorker
@@ -23,12 +22,16 @@ from vecenv._engine.protocol import Step
 from vecenv._engine.step_buffer import StepBuffer, shared_size
 from vecenv._engine.wire import SharedStep, encode_command
 from vecenv._engine.worker import CLOSE_SECONDS, GRACE_SECONDS, Transport, Worker
-from vecenv._errors import name_envs, warn
+from vecenv._errors import name_envs
 from vecenv._platform import LINUX
 from vecenv._types import Actions, EnvFn
 
 _log = logging.getLogger("vecenv")
 _SPIN_SECONDS = 1e-3
+#: How often the load is read.
+REVIEW_SECONDS = 0.25
+# Others may take this much of the cores that the workers need before those count as shared.
+_CORES_TO_SPARE = 0.5
 # A caller that is away for longer between steps is running a policy, whose threads need the cores.
 _BRIEF_ABSENCE_SECONDS = 250e-6
 
@@ -41,14 +44,11 @@ class ProcessTransport(Transport):
         self._action_room: tuple[mmap.mmap, int] | None = None
         self._actions: np.ndarray | None = None
         self._steps: list[tuple[Step, bytes]] = []
-        self.governor = Governor()
-        self._load, self._review_at = Load() if LINUX else None, time.monotonic() + WINDOW_SECONDS
-        #: How the workers are arranged while the cores are theirs.
+        self._load, self._review_at = Load() if LINUX else None, time.monotonic() + REVIEW_SECONDS
+        #: How the workers are pinned and how all wait, while no other program needs the cores.
         self._pinning: Pinning | None = None
         self._spin, self._polite = 0.0, True
-        #: The core on which they take turns with the caller, if they do. It is -1 until they have been moved there.
-        self._shared_core: int | None = None
-        self._warned = False
+        self._cores_are_shared = False
         memory = SharedMemory()
         try:
             launcher = Launcher(start_method, env_fns, memory.descriptors)
@@ -87,9 +87,6 @@ class ProcessTransport(Transport):
         pool, now = self._pool, time.monotonic()
         if now > self._review_at:
             self._review(now)
-        if self._shared_core is not None and self._shared_core != (core := current_core()):
-            self._shared_core = core
-            allow(workers, {core})
         if pool.spin:
             pool.flags = pool.flags & ~MAY_SPIN | MAY_SPIN * (now - pool.last_reply < _BRIEF_ABSENCE_SECONDS)
         if now - pool.checked > 0.01:
@@ -112,26 +109,22 @@ class ProcessTransport(Transport):
             worker.command, worker.since = step, now
 
     def _review(self, now: float) -> None:
-        """Arrange the workers for the next window."""
-        pool, before, self._review_at = self._pool, self.governor.arrangement, now + WINDOW_SECONDS
-        cores = os.sched_getaffinity(0) if LINUX else set()
-        others = self._load.read(worker.process.pid or 0 for worker in self.workers) / len(cores) if self._load else 0.0
-        if (arrangement := self.governor.decide(others)) is before:
+        """Stop pinning and spinning while other programs use the cores, and start again when they have finished."""
+        pool, self._review_at = self._pool, now + REVIEW_SECONDS
+        if not (self._load and (self._pinning or self._spin)):
             return
-        if not LINUX:
-            if not self._warned:
-                self._warned = True
-                warn("The workers cost more time than they save here. Use DummyVecEnv in the place of 'auto'.")
+        cores = os.sched_getaffinity(0)
+        taken = self._load.read(worker.process.pid or 0 for worker in self.workers)
+        if (
+            shared := len(cores) - taken < min(len(self.workers) + 1, len(cores)) - _CORES_TO_SPARE
+        ) == self._cores_are_shared:
             return
-        apart = arrangement is Arrangement.APART
-        pool.pinning, pool.spin, pool.polite = (self._pinning, self._spin, self._polite) if apart else (None, 0.0, True)
-        pool.flags &= ~MAY_SPIN
-        self._shared_core = -1 if arrangement is Arrangement.TOGETHER else None
-        if pool.pinning:
-            for worker in self.workers:
-                pool.pinning.apply(worker)
-        elif self._pinning or before is Arrangement.TOGETHER:
-            allow(self.workers, cores)
+        self._cores_are_shared, pool.flags = shared, pool.flags & ~MAY_SPIN
+        pool.pinning, pool.spin, pool.polite = (
+            (None, 0.0, True) if shared else (self._pinning, self._spin, self._polite)
+        )
+        if self._pinning:
+            self._pinning.release(cores) if shared else self._pinning.apply_all()
 
     def _share_actions(self, workers: Sequence[ProcessWorker], actions: Actions) -> np.ndarray | None:
         """Lay out the shared memory for actions like these, if they are plain numbers and fit."""

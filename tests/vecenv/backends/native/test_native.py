@@ -170,5 +170,5 @@ def test_native_games_end_with_each_life_and_log_whole_raw_scores(engine):
     game = steps[: next(t for t, step in enumerate(steps) if "episode" in step[3][0]) + 1]
     rewards, episode = [step[1][0] for step in game], game[-1][3][0]["episode"]
     assert [step[3][0]["terminal_observation"].shape for step in game if step[2][0]] == [(84, 84, 1)] * 3
-    assert (set(rewards), episode["l"]) == ({0, 1}, len(game))
+    assert set(rewards) == {0, 1} and 4 * len(game) - 3 <= episode["l"] <= 4 * len(game) + 30
     assert episode["r"] >= 5 * sum(rewards)
