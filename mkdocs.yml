@@ -1,10 +1,9 @@
+# Zensical reads this file.
 site_name: vecenv
 site_description: Train Stable-Baselines3 agents sooner, to the same weights
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
-hooks: [.ci/api_layout.py]
 plugins:
   - search
   - mkdocstrings:
@@ -25,10 +24,9 @@ plugins:
 markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
 validation:
   anchors: warn
-  omitted_files: warn
 nav:
   - index.md
-  - Tasks: [faster.md, simulators.md, resume.md, deploy.md, old-files.md, cluster.md, recipes.md]
+  - Tasks: [faster.md, simulators.md, resume.md, spaces.md, deploy.md, old-files.md, cluster.md, recipes.md]
   - Reference:
       [drop-in.md, backends.md, native.md, layers.md, collector.md, hooks.md, formats.md, troubleshooting.md,
        performance.md, architecture.md, api.md]

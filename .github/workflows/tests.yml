@@ -21,7 +21,7 @@ jobs:
           ruff check .
           ruff format --check .
           mypy
-          mkdocs build --strict
+          python .ci/api_layout.py && zensical build --strict
           pytest -n 2
       - if: runner.os != 'Linux'
         run: pip install torch==2.13.0 -e ".[progress,zoo,lz4]" sb3-contrib hypothesis joblib psutil pytest pytest-timeout

@@ -231,9 +231,9 @@ def _with_true_bounds(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _with_true_bounds(part)) for key, part in space.spaces.items()])
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        limits = np.finfo(space.dtype)  # type: ignore[type-var]
+        limits = np.finfo(space.dtype)
         if np.all(space.low == limits.tiny) and np.all(space.high == limits.max):
-            return spaces.Box(-np.inf, np.inf, space.shape, space.dtype)  # type: ignore[arg-type]
+            return spaces.Box(-np.inf, np.inf, space.shape, space.dtype)
     return space
 
 
