@@ -17,7 +17,8 @@ from vecenv._engine.description import Description
 from vecenv._engine.failures import Failure
 from vecenv._engine.pickling import dump_reply
 from vecenv._engine.restarts import seed_for_life
-from vecenv._engine.shard import REBUILDING, seed_global_generators
+from vecenv._engine.seeding import seed_global_generators
+from vecenv._engine.shard import REBUILDING
 from vecenv._types import Info, StepBatch
 from vecenv.rollout._arrivals import RawSteps
 from vecenv.rollout._collector import RolloutCollector

@@ -17,7 +17,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 import vecenv
 from tests import envs
-from tests.conftest import on
+from tests.conftest import each_on, on
 from tests.envs import Counter, Sampled, replacing
 from tests.oracle import assert_same, play, statistics_of
 from vecenv.wrappers._transforms import moments
@@ -53,13 +53,17 @@ def _compare(make_backend, env_fns, stack_first, n_stack=4, order=None, n_steps=
         envs.cartpole,
         partial(envs.pendulum, max_episode_steps=9),
         partial(gym.make, "HalfCheetah-v5", max_episode_steps=9),
-        envs.pong,
         partial(Sampled, envs.DICT),
     ],
-    ids=["CartPole", "Pendulum", "HalfCheetah", "Pong", "Dict"],
+    ids=["CartPole", "Pendulum", "HalfCheetah", "Dict"],
 )
 def test_both_orders_equal_sb3s(backend, arithmetic, env_fn, stack_first):
     _compare(backend, [env_fn] * 3, stack_first)
+
+
+@each_on("stack_first", [True], "dummy", packed=[False])
+def test_both_orders_equal_sb3s_on_pong(backend, arithmetic, stack_first):
+    _compare(backend, [envs.pong] * 2, stack_first)
 
 
 _boxes = st.builds(

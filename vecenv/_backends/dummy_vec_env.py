@@ -58,8 +58,8 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
 
     def step_async(self, actions: Actions) -> None:
         """Keep the actions for `step_wait()`."""
-        if self.closed:
-            self._open("step")
+        if self.closed or self._scheduler.expected:
+            self._check_can_step("step", self._scheduler.everyone)
         self.actions = actions
         self.waiting = True
 

@@ -6,7 +6,7 @@ import statistics
 import time
 from typing import NamedTuple
 
-from vecenv._engine.process.launchers import fork_quietly, forked_process
+from vecenv._engine.children import fork_quietly, forked_process
 from vecenv._engine.process.load import Load
 from vecenv._engine.process.pinning import current_core
 

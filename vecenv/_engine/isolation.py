@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from vecenv._engine.process.launchers import fork_quietly, forked_process
+from vecenv._engine.children import fork_quietly, forked_process
 
 _POLL_SECONDS = 0.05
 _OUTSIDE = ("os.", "shutil.", "socket.", "subprocess.", "signal.", "fcntl.", "resource.", "sqlite3.", "tempfile.")

@@ -3,8 +3,6 @@
 It is the only code that touches an environment, on every backend.
 """
 
-import random
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
@@ -28,6 +26,7 @@ from vecenv._engine.protocol import (
     Step,
     StopAutoreset,
 )
+from vecenv._engine.seeding import seed_global_generators
 from vecenv._engine.snapshots import snapshot, snapshot_info
 from vecenv._engine.step_buffer import TERMINATED, TRUNCATED, StepBuffer
 from vecenv._types import Actions, EnvFn, Info
@@ -36,15 +35,6 @@ from vecenv._types import Actions, EnvFn, Info
 FOLLOW_UP = "vecenv.follow_up"
 #: True while an `env_fn` runs to replace an earlier environment.
 REBUILDING = ContextVar("rebuilding", default=False)
-
-
-def seed_global_generators(seed: int | None) -> None:
-    """Seed `random`, `numpy.random` and torch, unlike the streams that `seed` gives the learner."""
-    words = np.random.SeedSequence(seed, spawn_key=(0x76656365,)).generate_state(4)
-    np.random.seed(words)
-    random.seed(words.tobytes())
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(int(words[0]))
 
 
 class Shard:

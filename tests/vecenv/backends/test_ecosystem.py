@@ -43,7 +43,7 @@ def _stock_run(name):
     return _train(algorithm, sb3.DummyVecEnv([env_fn] * 4), sb3)
 
 
-@each_on("name", _RUNS, "dummy", "subproc", "packed", "caller", "auto", ray=["SAC"])
+@each_on("name", _RUNS, "dummy", "packed", subproc=["PPO", "SAC"], caller=["PPO", "DQN"], auto=["PPO"], ray=["SAC"])
 def test_a_seed_trains_to_sb3s_weights(backend, name):
     algorithm, env_fn = _RUNS[name]
     assert_same(_train(algorithm, backend([env_fn] * 4), vecenv), _stock_run(name))

@@ -21,6 +21,8 @@ class Clock:
     def monotonic(self):
         return self.now
 
+    perf_counter = monotonic
+
 
 class FakeWorker(Worker):
     def __init__(self, indices, env_fns, clock):

@@ -18,7 +18,7 @@ from vecenv._engine.keeping import contents, logs
 from vecenv._engine.keeping.journal import Journal, journal_of
 from vecenv._engine.keeping.keeper import Difference, Keeper, Owner, Saved
 from vecenv._engine.keeping.pickles import print_of
-from vecenv._engine.shard import seed_global_generators
+from vecenv._engine.seeding import seed_global_generators
 from vecenv._platform import LINUX
 
 _KEEPER, _NO_PREVIEW = "_vecenv_keeper", "_vecenv_no_preview"

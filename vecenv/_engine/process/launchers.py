@@ -6,13 +6,10 @@ resource tracker alive after `close()`, and refuses to work inside a daemon proc
 
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import time
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,9 +18,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vecenv._engine.caller_state import CallerState, pickle_env_fns
+from vecenv._engine.children import KILL, SHOW_STACK, UNKNOWN_EXIT, Process, fork_quietly, forked_process
 from vecenv._engine.process import windows
 from vecenv._engine.process.bootstrap import InheritedHandles
-from vecenv._engine.process.serve import CLOSE_NOW, flush_output, serve
+from vecenv._engine.process.serve import serve
 from vecenv._engine.process.template import MESSAGE, RUNNING, run_template
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._errors import WorkerDiedError
@@ -36,47 +34,6 @@ _BOOT = (
     "from vecenv._engine.process.launchers import boot; boot()"
 )
 _TEMPLATE_SECONDS = 120.0
-# Windows has neither of these. There they are only names for what `_signal_on_windows` does.
-_KILL, _SHOW_STACK = getattr(signal, "SIGKILL", -1), getattr(signal, "SIGUSR1", -2)
-#: The exit code of a worker whose template died, taking the real one with it.
-UNKNOWN_EXIT = 256
-
-
-class Process:
-    """A worker process, with the methods of `multiprocessing.Process` that scripts use on SB3's."""
-
-    def __init__(self, pid: int, poll: Callable[[], int | None], send_signal: Callable[[int], Any]) -> None:
-        self.pid = pid
-        self._poll, self._send_signal = poll, send_signal
-        self._exitcode: int | None = None
-
-    @property
-    def exitcode(self) -> int | None:
-        if self._exitcode is None:
-            self._exitcode = self._poll()
-        return self._exitcode
-
-    def is_alive(self) -> bool:
-        return self.exitcode is None
-
-    def send_signal(self, signum: int) -> None:
-        if self.is_alive():
-            self._send_signal(signum)
-
-    def terminate(self) -> None:
-        self.send_signal(CLOSE_NOW)
-
-    def kill(self) -> None:
-        self.send_signal(_KILL)
-
-    def show_stack(self) -> None:
-        """Have the worker write its stack to its channel, as raw text."""
-        self.send_signal(_SHOW_STACK)
-
-    def join(self, timeout: float | None = None) -> None:
-        start = time.monotonic()
-        while self.is_alive() and (timeout is None or time.monotonic() - start < timeout):
-            time.sleep(min(0.05, 5e-4 + (time.monotonic() - start) / 10))
 
 
 def _thread_limits() -> dict[str, str]:
@@ -192,32 +149,11 @@ class Launcher:
 
 
 def _signal_on_windows(child: subprocess.Popen[bytes], control: socket.socket, signum: int) -> None:
-    if signum == _KILL:
+    if signum == KILL:
         child.kill()
     else:
         with suppress(OSError):
-            control.send(windows.SHOW_STACK if signum == _SHOW_STACK else windows.TERMINATE)
-
-
-def fork_quietly() -> int:
-    """Fork, without repeating buffered output or Python's warning about the threads of torch."""
-    flush_output()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
-
-
-def forked_process(pid: int) -> Process:
-    """The handle on a child of `fork_quietly`."""
-
-    def poll() -> int | None:
-        try:
-            done, status = os.waitpid(pid, os.WNOHANG)
-        except ChildProcessError:
-            return UNKNOWN_EXIT
-        return os.waitstatus_to_exitcode(status) if done else None
-
-    return Process(pid, poll, lambda signum: os.kill(pid, signum))
+            control.send(windows.SHOW_STACK if signum == SHOW_STACK else windows.TERMINATE)
 
 
 class _Template:

@@ -10,13 +10,13 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from vecenv._engine.caller_state import CallerState
+from vecenv._engine.children import CLOSE_NOW, flush_output
 from vecenv._engine.process import windows
 from vecenv._engine.process.channel import Channel
-from vecenv._engine.shard import seed_global_generators
+from vecenv._engine.seeding import seed_global_generators
 from vecenv._engine.wire import Host
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._types import EnvFn
@@ -25,8 +25,6 @@ from vecenv._types import EnvFn
 MAY_SPIN = 1 << 31
 #: Set while the caller handles SIGTERM. A scheduler sends that to the workers too, and the caller may yet need them.
 OUTLIVE_SIGTERM = 1 << 30
-#: How vecenv itself tells a worker to close.
-CLOSE_NOW = getattr(signal, "SIGUSR2", signal.SIGTERM)
 _SPIN_SECONDS = 1e-3
 
 
@@ -36,13 +34,6 @@ class _Terminated(BaseException):
 
 def ignore_signal(*_: Any) -> None:
     """A handler that does nothing. Unlike `SIG_IGN`, programs that an environment starts do not inherit it."""
-
-
-def flush_output() -> None:
-    """Flush before a fork, which would repeat buffered text, and before `os._exit`, which would drop it."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
 
 
 def serve(

@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from vecenv._engine.caller_state import CallerState
+from vecenv._engine.children import CLOSE_NOW
 from vecenv._engine.process.orphans import adopt_orphans, mark_worker, orphans_of
-from vecenv._engine.process.serve import CLOSE_NOW, ignore_signal, serve
+from vecenv._engine.process.serve import ignore_signal, serve
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._types import EnvFn
 

@@ -11,9 +11,10 @@ from itertools import takewhile
 
 from gymnasium import Space
 
+from vecenv._engine.children import UNKNOWN_EXIT, Process
 from vecenv._engine.process.bootstrap import ProcessIdentity
 from vecenv._engine.process.channel import Channel
-from vecenv._engine.process.launchers import UNKNOWN_EXIT, Launcher, Process
+from vecenv._engine.process.launchers import Launcher
 from vecenv._engine.process.pinning import Pinning, start_own_session
 from vecenv._engine.process.serve import OUTLIVE_SIGTERM
 from vecenv._engine.process.shared_memory import SharedMemory, attach

@@ -25,7 +25,8 @@ both = pytest.mark.parametrize("engine", ["ale", "envpool"])
 PONG = "PongNoFrameskip-v4"
 
 
-def test_a_seeded_sample_of_the_tasks_runs_or_is_refused():
+def test_a_seeded_sample_of_the_tasks_runs_or_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # ViZDoom and MuJoCo leave files
     every, generator = tasks(), random.Random(0)
     games = [*generator.sample([task for task in every if task[1]], 8), ("envpool", True, "ALE/TicTacToe3D-v5")]
     results = [outcome(*task) for task in games + generator.sample([task for task in every if not task[1]], 16)]
