@@ -39,7 +39,6 @@ _SPEED = [
     footprint.startup,
     footprint.memory,
     training.training,
-    fused.fused,
     fused.fused_limits,
     fused.fused_start,
     training.fresh,
@@ -58,7 +57,7 @@ _OTHERS = [
     soak.guards,
     soak.leaks,
 ]
-_SELECTIVE = ("layers", "peers", "training", "fused", "fresh", "curves", "fused_curves")
+_SELECTIVE = ("layers", "peers", "training", "fresh", "curves", "fused_curves")
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 

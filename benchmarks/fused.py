@@ -1,4 +1,4 @@
-"""What `fused=True` gains, what it costs to start, and whether it learns as SB3 does."""
+"""Where `fused=True` gains least and most, what it costs to start, and whether it learns as SB3 does."""
 
 import dataclasses
 import importlib.util
@@ -19,14 +19,6 @@ import vecenv
 from benchmarks.contenders import make
 from benchmarks.scripts import SCRIPTS, Script
 from benchmarks.timing import interleave, ratio
-from benchmarks.training import chosen_scripts, compare
-
-
-def fused(report, only=()):
-    """learn() once compiled, against SB3 on the faster of its backends."""
-    for title, script in chosen_scripts(report, only, "fused_target").items():
-        speed, _ = compare(report, f"Fused: {title}", script, "fused")
-        report.target(f"{title}: SB3's time / fused", speed, script.fused_target)
 
 
 def fused_limits(report):

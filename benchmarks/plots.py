@@ -8,21 +8,27 @@ from matplotlib import pyplot
 
 
 def training(tables, path):
-    """A pair of bars for each script: vecenv's time as a share of that of SB3 on the faster of its backends."""
-    tables = {title.split(": ")[1].rpartition(", ")[0]: rows for title, rows in tables.items() if "Training: " in title}
-    if not tables:
+    """Bars for each script: vecenv's times as a share of that of SB3 on the faster of its backends."""
+    shares = {"vecenv": {}, "fused": {}}
+    for title, rows in tables.items():
+        if title.startswith("Training: "):
+            stock = min((row for name, row in rows.items() if name not in shares), key=lambda row: row["median"])
+            for name in shares.keys() & rows.keys():
+                script = title.split(": ")[1].rpartition(", ")[0]
+                shares[name][script] = 100 * np.median(np.divide(rows[name]["values"], stock["values"]))
+    if not (scripts := list(shares["vecenv"])):
         return
-    shares = []
-    for rows in tables.values():
-        stock = min((row for name, row in rows.items() if name != "vecenv"), key=lambda row: row["median"])
-        shares.append(100 * np.median(np.divide(rows["vecenv"]["values"], stock["values"])))
-    figure, panel = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
-    panel.barh(list(tables), 100, color="#d5d8db", label="Stable-Baselines3")
-    panel.bar_label(panel.barh(list(tables), shares, color="#1b7f79", label="vecenv"), fmt="%.0f%%", padding=3)
-    panel.set(title="Time to train to the same weights, on 2 cores", xticks=[])
+    figure, panel = pyplot.subplots(figsize=(8, 4.4), layout="constrained")
+    panel.barh(scripts, 100, color="#d5d8db", label="Stable-Baselines3")
+    styles = [("vecenv", -0.2, "#7fb8b4", "vecenv: the same bits"), ("fused", 0.2, "#1b7f79", "fused=True")]
+    for name, shift, color, label in styles:
+        places = [scripts.index(script) + shift for script in shares[name]]
+        bars = panel.barh(places, list(shares[name].values()), 0.4, color=color, label=label)
+        panel.bar_label(bars, fmt="%.0f%%", padding=3)
+    panel.set(title="Time to train, on 2 cores", xticks=[])
     panel.spines[["top", "right", "bottom"]].set_visible(False)
     panel.invert_yaxis()
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=90)
 
 

@@ -18,7 +18,7 @@ class Script:
     env: object
     n_envs: int
     steps: int
-    #: The ratios wanted of the default path, and of `fused=True`. None leaves the script out of that section.
+    #: The ratios wanted of the default path, and of `fused=True` where that covers the script.
     target: float | None
     fused_target: float | None
     stack: bool = False
@@ -67,7 +67,7 @@ _ATARI = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01}
 
 SCRIPTS = {
     "PPO, CartPole": Script("PPO", "CartPole-v1", 1, 4096, 2.3, 13),
-    "PPO, Pendulum": Script("PPO", "Pendulum-v1", 1, 4096, None, 12),
+    "PPO, Pendulum": Script("PPO", "Pendulum-v1", 1, 4096, 2, 12),
     "PPO, HalfCheetah": Script("PPO", "HalfCheetah-v5", 1, 4096, 2, 6, normalize=True),
     "PPO, HalfCheetah x 16": Script(
         "PPO",

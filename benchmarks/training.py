@@ -19,38 +19,31 @@ from benchmarks.timing import interleave, ratio
 from vecenv.serialize import export_onnx, load_policy, save_stable_model
 
 
-def chosen_scripts(report, only, *targets):
-    """The scripts that have one of those targets, and a word of `only` in their title."""
-    chosen = {name: script for name, script in SCRIPTS.items() if any(getattr(script, each) for each in targets)}
-    chosen = {name: script for name, script in chosen.items() if not only or any(word in name for word in only)}
+def chosen_scripts(report, only):
+    """The scripts that have a word of `only` in their title."""
+    chosen = {name: script for name, script in SCRIPTS.items() if not only or any(word in name for word in only)}
     return {name: script.shortened() if report.quick else script for name, script in chosen.items()}
 
 
-def compare(report, title, script, library):
-    """Return the speed of `library` against SB3 on its faster backend, and whether its weights equal SB3's."""
-    backends = {"SB3": "SB3 DummyVecEnv", library: "vecenv auto"}
-    if script.n_envs > 1 and not report.quick:
-        backends["SB3 on its SubprocVecEnv"] = "SB3 SubprocVecEnv"
-    with ExitStack() as stack:
-        runs = {
-            name: partial(script.run, name.split()[0], stack.enter_context(closing(script.backend(backend))))
-            for name, backend in backends.items()
-        }
-        results = interleave(runs, 1 if report.quick else 7, warm_up=False)
-    times = {name: [seconds for seconds, _ in rounds] for name, rounds in results.items()}
-    report.table(f"{title}, {script.steps:,} steps", "s", times)
-    faster = min((values for name, values in times.items() if name != library), key=median)
-    return ratio(faster, times[library]), all(
-        ours[1] == theirs[1] for ours, theirs in zip(results[library], results["SB3"])
-    )
-
-
 def training(report, only=()):
-    """From learn() to its return, with default threads. The weights must equal those of SB3's DummyVecEnv."""
-    for title, script in chosen_scripts(report, only, "target").items():
-        speed, same_weights = compare(report, f"Training: {title}", script, "vecenv")
-        assert same_weights, title
-        report.target(f"{title}: SB3's time / vecenv's", speed, script.target)
+    """learn() once compiled, by default and fused, against SB3 on the faster of its backends."""
+    for title, script in chosen_scripts(report, only).items():
+        ours = ["vecenv", *["fused"] * bool(script.fused_target)]
+        backends = {"SB3": "SB3 DummyVecEnv", **dict.fromkeys(ours, "vecenv auto")}
+        if script.n_envs > 1 and not report.quick:
+            backends["SB3 on its SubprocVecEnv"] = "SB3 SubprocVecEnv"
+        with ExitStack() as stack:
+            runs = {
+                name: partial(script.run, name.split()[0], stack.enter_context(closing(script.backend(backend))))
+                for name, backend in backends.items()
+            }
+            results = interleave(runs, 1 if report.quick else 5, warm_up=False)
+        times, weights = ({name: [row[i] for row in rows] for name, rows in results.items()} for i in range(2))
+        assert weights["vecenv"] == weights["SB3"], title
+        report.table(f"Training: {title}, {script.steps:,} steps", "s", times)
+        faster = min((values for name, values in times.items() if name not in ours), key=median)
+        for name, target in zip(ours, (script.target, script.fused_target)):
+            report.target(f"{title}: SB3's time / {name}", ratio(faster, times[name]), target)
 
 
 def _in_a_new_process(title, library, quick):
@@ -66,9 +59,7 @@ def fresh(report, only=()):
     has_sbx = importlib.util.find_spec("sbx") is not None
     if not has_sbx:
         print("\nNot measured: SBX (pip install sbx-rl)")
-    for title, script in list(chosen_scripts(report, only, "target", "fused_target").items())[
-        : 1 if report.quick else None
-    ]:
+    for title, script in list(chosen_scripts(report, only).items())[: 1 if report.quick else None]:
         libraries = ["SB3", "vecenv", *["fused"] * bool(script.fused_target), *["SBX"] * (has_sbx and script.in_sbx)]
         runs = {library: partial(_in_a_new_process, title, library, report.quick) for library in libraries}
         results = interleave(runs, 1 if report.quick else 3, warm_up=False)

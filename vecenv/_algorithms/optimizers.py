@@ -89,6 +89,8 @@ class FlatOptimizer:
         states: list[Any] = [*map(self.optimizer.state.get, parameters)]
         if not all(states) or not all(p.is_cpu and p.is_contiguous() and p.dtype is torch.float32 for p in parameters):
             return
+        if not all(isinstance(state["step"], Tensor) for state in states):  # RMSprop's is an int in torch 2.3
+            return
         self._state = {name: Flat([state[name] for state in states]) for name in ("step", *names)}
         self._moments, first = [self._state[name].buffer for name in names], self._state[names[0]]
         self._gradient = torch.empty_like(first.buffer)

@@ -116,6 +116,10 @@ class FusedOptimizer:
             raise NotStock("the optimizer's state is incomplete")
         for name in names if type(optimizer) is RMSpropTFLike else ("step", *names):  # that one counts in an int
             tensors = [entry[name] for entry in self._entries]
+            if not isinstance(tensors[0], torch.Tensor):  # torch 2.3's RMSprop counts in an int too
+                tensors = [torch.tensor(float(count)) for count in tensors]
+                for entry, count in zip(self._entries, tensors):
+                    entry[name] = count
             if not (name in self._state and self._state[name].holds(tensors)):
                 sizes = [1 if name == "step" else each.numel() for each in parameters]
                 if [each.numel() for each in tensors] != sizes or any(each.dtype != torch.float32 for each in tensors):

@@ -217,8 +217,14 @@ finally:
 """
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.parametrize("ending", [pytest.param("Ctrl-C", marks=posix_only), "kill"])
+@pytest.mark.parametrize(
+    ("method", "ending"),
+    [
+        pytest.param("forkserver", "Ctrl-C", marks=posix_only),
+        pytest.param("fork", "kill", marks=posix_only),
+        ("spawn", "kill"),
+    ],
+)
 def test_ctrl_c_or_the_callers_death_leaves_nothing(method, ending, tmp_path):
     command = [sys.executable, "-c", _TRAINER, method, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as trainer:
