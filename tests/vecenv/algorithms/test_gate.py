@@ -23,6 +23,7 @@ from tests.vecenv.algorithms.models import (
     outcome,
     plain,
 )
+from vecenv._algorithms.optimizers import _rounds_alike_everywhere
 from vecenv.rollout import AsyncPPO, AsyncSAC
 
 
@@ -254,7 +255,10 @@ VERSIONS = """
     [
         "del torch._C._len_torch_dispatch_stack",
         "del torch.nn.Module._compiled_call_impl; torch.nn.Module.__call__ = torch.nn.Module._call_impl",
-        "torch._foreach_copy_ = lambda *_: None",
+        pytest.param(
+            "torch._foreach_copy_ = lambda *_: None",
+            marks=pytest.mark.skipif(not _rounds_alike_everywhere(), reason="this torch gets no flat optimizer anyway"),
+        ),
     ],
 )
 def test_another_torch_costs_speed_and_one_warning(change, tmp_path):
