@@ -25,10 +25,22 @@ def _pong(n_steps):
     return venv, steps
 
 
+def _memory(report, venv, steps, size):
+    memory, used = psutil.Process().memory_info, {}
+    before, buffer = memory().rss, vecenv.FrameStackReplayBuffer(size, venv.observation_space, venv.action_space, "cpu")
+    for count, step in zip(range(1, size * 6 // 5 + 1), itertools.cycle(steps)):
+        buffer.add(*step)
+        if count in (size // 100, size // 10, size, size * 6 // 5):
+            used[f"after {count:,} steps"] = [(memory().rss - before) / 1e9]
+    report.table(f"A buffer of {size:,}", "GB", used)
+    report.target("GB when full", max(used.values())[0], at_most=8)
+
+
 def frames(report):
     """Time for DQN's four adds and one sample, and memory. The steps of 3,000 recorded ones are added in turn."""
     n_recorded, size = (20, 200) if report.quick else (3000, 1_000_000)
     venv, steps = _pong(n_recorded)
+    _memory(report, venv, steps, size)  # first, while the process has freed nothing large
 
     def timer(kind):
         buffer, upcoming = kind(size // 25, venv.observation_space, venv.action_space, "cpu"), itertools.cycle(steps)
@@ -46,11 +58,3 @@ def frames(report):
     times = interleave({"SB3": timer(ReplayBuffer), "vecenv": timer(vecenv.FrameStackReplayBuffer)}, report.rounds)
     report.table("Four adds and a sample of 32", "µs", times)
     report.target("our time / SB3's", ratio(times["vecenv"], times["SB3"]), at_most=1)
-    memory, used = psutil.Process().memory_info, {}
-    before, buffer = memory().rss, vecenv.FrameStackReplayBuffer(size, venv.observation_space, venv.action_space, "cpu")
-    for count, step in zip(range(1, size * 6 // 5 + 1), itertools.cycle(steps)):
-        buffer.add(*step)
-        if count in (size // 100, size // 10, size, size * 6 // 5):
-            used[f"after {count:,} steps"] = [(memory().rss - before) / 1e9]
-    report.table(f"A buffer of {size:,}", "GB", used)
-    report.target("GB when full", max(used.values())[0], at_most=8)

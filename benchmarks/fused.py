@@ -3,22 +3,27 @@
 import dataclasses
 import importlib.util
 import json
+import operator
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from multiprocessing import get_context
 
 import numpy as np
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import vecenv
 from benchmarks.contenders import make
 from benchmarks.scripts import SCRIPTS, Script
 from benchmarks.timing import interleave, ratio
+from vecenv._engine.placement import usable_cores
 
 
 def fused_limits(report):
@@ -100,18 +105,24 @@ def fused_start(report):
     )
 
 
-# rl-zoo3's settings. Its budgets are 100,000, 1,000,000, 50,000 and 20,000 steps.
+# rl-zoo3's settings and budgets.
 _CARTPOLE = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
-_CARTPOLE |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+_CARTPOLE |= {"learning_rate": partial(operator.mul, 1e-3), "clip_range": partial(operator.mul, 0.2)}
 _DQN = {"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000, "train_freq": 256}
 _DQN |= {"target_update_interval": 10, "gradient_steps": 128, "policy_kwargs": {"net_arch": [256, 256]}}
 _DQN |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
 _TASKS = {
-    "PPO, CartPole": Script("PPO", "CartPole-v1", 8, 50_000, None, None, settings=_CARTPOLE),
-    "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=200_000),
-    "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 40_000, None, None, settings=_DQN),
-    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 4000, None, None, settings={"learning_rate": 1e-3}),
+    "PPO, CartPole": Script("PPO", "CartPole-v1", 8, 100_000, None, None, settings=_CARTPOLE),
+    "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=1_000_000),
+    "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 50_000, None, None, settings=_DQN),
+    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 20_000, None, None, settings={"learning_rate": 1e-3}),
 }
+
+
+def _use_one_thread():
+    """And load the kernels, so that the first run's clock does not count that."""
+    torch.set_num_threads(1)
+    vecenv.A2C("MlpPolicy", "CartPole-v1", fused=True).learn(5)
 
 
 def _learning(script, library, seed):
@@ -131,17 +142,18 @@ def _learning(script, library, seed):
 
 
 def fused_curves(report, only=()):
-    """Return against seconds, over 5 seeds, for SB3 and for fused=True."""
-    for title, script in list(_TASKS.items())[: 1 if report.quick else None]:
-        if only and not any(word in title for word in only):
-            continue
-        script, seeds = (dataclasses.replace(script, steps=256), 1) if report.quick else (script, 5)
-        curves, scores = {"SB3": [], "fused": []}, {"SB3": [], "fused": []}
-        for seed in range(seeds):
-            for library in curves:
-                episodes, score = _learning(script, library, seed)
+    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each run has one core."""
+    with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _use_one_thread) as pool:
+        for title, script in list(_TASKS.items())[: 1 if report.quick else None]:
+            if only and not any(word in title for word in only):
+                continue
+            script, seeds = (dataclasses.replace(script, steps=256), 1) if report.quick else (script, 5)
+            curves, scores = {"SB3": [], "fused": []}, {"SB3": [], "fused": []}
+            runs = [(name, pool.submit(_learning, script, name, seed)) for seed in range(seeds) for name in curves]
+            for library, run in runs:
+                episodes, score = run.result()
                 recent = [episodes[max(i - 19, 0) : i + 1, 1].mean() for i in range(len(episodes))]
                 curves[library].append([episodes[:, 0].tolist(), recent])
                 scores[library].append(float(score))
-        report.timed_curves[title] = curves
-        report.table(f"{title}, {script.steps:,} steps: 20 seeded episodes afterwards", "return", scores)
+            report.timed_curves[title] = curves
+            report.table(f"{title}, {script.steps:,} steps: 20 seeded episodes afterwards", "return", scores)
