@@ -1,6 +1,7 @@
 """All of a run that lies outside the weights, the replay buffer and the logs, as it is between two rollouts."""
 
 import os
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -78,6 +79,8 @@ class RunState:
         model = self._model
         live = {"model.replay_buffer": vars(model).get("replay_buffer"), "logger": vars(model).get("_logger")}
         live |= {f"model.policy.{name}": each for name, each in model.policy.state_dict(keep_vars=True).items()}
+        for name, weight in model.policy.named_parameters():  # torch's recurrent layers hold such references
+            live[f"weak reference to model.policy.{name}"] = weakref.ref(weight)
         for name in (name for names in model._get_torch_save_params() for name in names):
             value = recursive_getattr(model, name)
             live |= {} if hasattr(value, "forward") else {f"model.{name}": value}

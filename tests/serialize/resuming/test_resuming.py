@@ -48,7 +48,7 @@ def test_the_weights_equal_those_of_plain_learn(name, tmp_path):
     with closing((unbroken := MAKERS[name]()).env):
         unbroken.learn(192)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*new episodes")
+        warnings.filterwarnings("error", ".*(new episodes|cannot save)")
         resumed = stop_and_go(MAKERS[name], 192, tmp_path, [10, 70, 140])
     with closing((finished := MAKERS[name]()).env):
         resumable_learn(finished, 192, tmp_path, callback=KillAt(0))
