@@ -26,7 +26,8 @@ def _settings(algorithm, steps):
     sizes = {
         f"{part}_{size}": n for part in ("ACTOR", "CRITIC") for size, n in (("HIDDEN_DIM", width), ("BATCH_SIZE", 256))
     }
-    return {**sizes, "N_WARMUP_STEPS": 100, "STEP_LIMIT": steps}
+    # It must collect a batch before its first update. It makes as many updates as SB3 does after its 100 steps.
+    return {**sizes, "N_WARMUP_STEPS": 256, "STEP_LIMIT": steps + 156}
 
 
 if __name__ == "__main__":

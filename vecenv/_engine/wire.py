@@ -52,6 +52,8 @@ class Attach(Command):
     n_envs: int
     open_memory: Callable[[], mmap.mmap] | None = None
     prepare_process: Callable[[], None] | None = None
+    #: Where in that memory the worker's mailboxes are, if it has any.
+    mail: slice | None = None
 
 
 @dataclass
@@ -91,7 +93,8 @@ class Host:
     def __init__(self, inherited: Mapping[int, EnvFn] | None = None) -> None:
         self._env_fns = dict(inherited or {})
         self.shard = Shard(0, self._env_fns, remote=True)
-        self._memory: mmap.mmap | None = None
+        self.memory: mmap.mmap | None = None
+        self.mail: slice | None = None
         self._shared_message = b""
 
     def execute(self, data: bytes) -> bytes:
@@ -102,15 +105,15 @@ class Host:
         try:
             match command := loads(pickled):
                 case SharedStep(indices, shape, dtype, offset):
-                    actions = np.ndarray(shape, dtype, self._memory, offset)[indices[0] : indices[-1] + 1]
+                    actions = np.ndarray(shape, dtype, self.memory, offset)[indices[0] : indices[-1] + 1]
                     self._shared_message, self._shared_step = data, Step(indices, actions)
                     return self._repeat_step()
                 case Load(indices, env_fns):
                     self.shard.start = indices[0]
                     self._env_fns.update({index: _load_env_fn(each) for index, each in env_fns.items()})
-                case Attach(_, space, n_envs, open_memory, prepare_process):
-                    self._memory = open_memory() if open_memory else None
-                    self.shard.buffer = StepBuffer(space, n_envs, self._memory)
+                case Attach(_, space, n_envs, open_memory, prepare_process, mail):
+                    self.memory, self.mail = open_memory() if open_memory else None, mail
+                    self.shard.buffer = StepBuffer(space, n_envs, self.memory)
                     if prepare_process:
                         prepare_process()
         except Exception as error:

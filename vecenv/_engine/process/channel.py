@@ -37,7 +37,7 @@ class Channel:
         if sock.family in (socket.AF_INET, socket.AF_INET6):  # on Windows, a pair is TCP on loopback
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
-        self._poll = _poller([sock])
+        self.poll = _poller([sock])
         self._inbox = bytearray()
         self._outbox = memoryview(b"")
 
@@ -45,6 +45,11 @@ class Channel:
     def sending(self) -> bool:
         """Whether part of a message has yet to go out."""
         return bool(self._outbox)
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether something has left the socket that `receive` has yet to return."""
+        return bool(self._inbox)
 
     def send(self, number: int, payload: bytes) -> None:
         """Send without blocking. What does not fit goes out during `receive`."""
@@ -71,7 +76,7 @@ class Channel:
         :param spin: poll for this long before sleeping, since waking a sleeping core costs tens of µs.
         :param polite: offer the core to others meanwhile, one of which may be the process that is waited for.
         """
-        poll = self._poll
+        poll = self.poll
         while True:
             if self._inbox and (message := self._unqueue()):
                 return message
@@ -97,7 +102,7 @@ class Channel:
         """Return whatever raw text arrives within `seconds`, up to its first pause."""
         data = b""
         with suppress(EOFError, OSError):
-            while self._poll(50 if data else seconds * 1000):
+            while self.poll(50 if data else seconds * 1000):
                 data += self._read()
         return data.decode(errors="replace")
 
@@ -132,7 +137,7 @@ class Channel:
             with suppress(BlockingIOError):
                 self._outbox = self._outbox[self.socket.send(self._outbox) :]
                 return True
-            if self._poll(0):
+            if self.poll(0):
                 self._inbox += self._read()
             elif end is not None and time.monotonic() >= end:
                 return False

@@ -14,6 +14,7 @@ from vecenv._engine.placement import usable_cores
 from vecenv._engine.process.channel import wait_for_any
 from vecenv._engine.process.launchers import Launcher
 from vecenv._engine.process.load import Load
+from vecenv._engine.process.mailbox import BYTES_PER_ENV
 from vecenv._engine.process.pinning import Pinning
 from vecenv._engine.process.serve import MAY_SPIN
 from vecenv._engine.process.shared_memory import SharedMemory
@@ -68,13 +69,14 @@ class ProcessTransport(Transport):
         # Spinning pays only while it keeps no other process from a core.
         self._spin = self._pool.spin = _SPIN_SECONDS if len(self.workers) <= usable_cores() > 1 else 0.0
         if size := shared_size(space, n_envs):
-            # The actions follow the results. They keep the dtype that they come in, so leave room for the widest.
+            # The mailboxes follow the results. Last come the actions, which keep their dtype, with room for the widest.
+            mail = n_envs * BYTES_PER_ENV if LINUX and self._spin else 0
             try:
-                memory = self._pool.memory.allocate(size + n_envs * math.prod(action_space.shape or ()) * 8)
+                memory = self._pool.memory.allocate(size + mail + n_envs * math.prod(action_space.shape or ()) * 8)
             except OSError as error:
                 _log.warning("No room for %d bytes of shared memory (%s); observations will be pickled.", size, error)
             else:
-                self._action_room = memory, size
+                self._action_room, self._pool.mail = (memory, size + mail), (memory, size) if mail else None
                 return StepBuffer(space, n_envs, memory)
         return StepBuffer(space, n_envs)
 
@@ -141,7 +143,8 @@ class ProcessTransport(Transport):
         return self._actions
 
     def wait(self, workers: Sequence[ProcessWorker], seconds: float) -> None:
-        wait_for_any([worker.channel for worker in workers], seconds)
+        if not any(worker.may_reply_by_mailbox for worker in workers):  # the next look at it shuts such a mailbox
+            wait_for_any([worker.channel for worker in workers], seconds)
 
     def close(self) -> None:
         try:
@@ -157,6 +160,6 @@ class ProcessTransport(Transport):
                 if worker.finish(start + seconds + 0.25 - time.monotonic()):
                     _log.warning("Killed the process of %s: not closed after %g s.", name_envs(worker.indices), seconds)
         finally:
-            self._action_room = self._actions = None
+            self._action_room = self._actions = self._pool.mail = None
             self._pool.launcher.close()
             self._pool.memory.close()

@@ -1,5 +1,6 @@
 """The caller's handle on one worker process."""
 
+import mmap
 import pickle
 import signal
 import socket
@@ -15,8 +16,9 @@ from vecenv._engine.children import UNKNOWN_EXIT, Process
 from vecenv._engine.process.bootstrap import ProcessIdentity
 from vecenv._engine.process.channel import Channel
 from vecenv._engine.process.launchers import Launcher
+from vecenv._engine.process.mailbox import BYTES_PER_ENV, Mailbox, mailboxes
 from vecenv._engine.process.pinning import Pinning, start_own_session
-from vecenv._engine.process.serve import OUTLIVE_SIGTERM
+from vecenv._engine.process.serve import MAY_SPIN, OUTLIVE_SIGTERM
 from vecenv._engine.process.shared_memory import SharedMemory, attach
 from vecenv._engine.protocol import Command, Reply
 from vecenv._engine.step_buffer import StepBuffer
@@ -38,6 +40,8 @@ class Pool:
     memory: SharedMemory
     close_seconds: float
     pinning: Pinning | None = None
+    #: The memory that has the workers' mailboxes, and where they begin.
+    mail: tuple[mmap.mmap, int] | None = None
     #: For how long a wait spins before it sleeps, and whether it offers the core to others meanwhile.
     spin: float = 0.0
     polite: bool = True
@@ -74,6 +78,8 @@ class ProcessWorker(Worker):
                 ours.close()
                 raise
         self.channel = Channel(ours)
+        self._requests: Mailbox | None = None
+        self._replies: Mailbox | None = None
         self._number = self._answered = 0
         self._gone, self._checked, self.starting = False, 0.0, True
         self.send_encoded(pickle.dumps(self._identity))  # has no reply
@@ -84,11 +90,15 @@ class ProcessWorker(Worker):
         """Whether the process may be inside an environment's code."""
         return self._answered != self._number
 
+    @property
+    def may_reply_by_mailbox(self) -> bool:
+        return bool(self._replies and self._replies.is_open)
+
     def ready(self, seconds: float) -> bool:
         if self._reply is not None or self._gone:
             return True
         try:
-            while message := self.channel.receive(seconds, seconds and self._pool.spin, self._pool.polite):
+            while message := self._receive(seconds):
                 self._answered = message[0]
                 if message[0] == self._number:
                     self._reply = message[1]
@@ -104,6 +114,14 @@ class ProcessWorker(Worker):
                 self._gone = not self.process.is_alive()
         return self._gone
 
+    def _receive(self, seconds: float) -> tuple[int, bytes] | None:
+        spin, polite, replies = seconds and self._pool.spin, self._pool.polite, self._replies
+        if replies and replies.is_open:
+            if (message := replies.wait(self.channel.poll, spin, polite)) or replies.is_open:
+                return message
+            spin = 0.0
+        return self.channel.receive(seconds, spin, polite)
+
     def take(self, command: Command) -> Reply:
         data, self._reply = self._reply, None
         if data is None:
@@ -116,7 +134,14 @@ class ProcessWorker(Worker):
         self._space, self.buffer = space, buffer
         handle, pinning = self._pool.memory.handle, self._pool.pinning
         prepare = start_own_session if pinning and pinning.is_apart(self) else None
-        self._send(Attach(self.indices, space, len(buffer.ends), handle and partial(attach, handle), prepare))
+        place = None
+        if self._pool.mail:
+            memory, start = self._pool.mail
+            place = slice(start + self.indices.start * BYTES_PER_ENV, start + self.indices.stop * BYTES_PER_ENV)
+            self._requests, self._replies = mailboxes(memory, place)
+            self._requests.clear()
+            self._replies.clear()
+        self._send(Attach(self.indices, space, len(buffer.ends), handle and partial(attach, handle), prepare, place))
 
     def abort(self) -> str:
         stack = ""
@@ -143,7 +168,13 @@ class ProcessWorker(Worker):
 
     def send_encoded(self, data: bytes) -> None:
         """Number a command and send it. It supersedes any that is unanswered."""
+        may_be_spinning = self._answered == self._number and self._number & MAY_SPIN
         self._number, self._reply = (self._number + 1) % OUTLIVE_SIGTERM | self._pool.flags, None
+        if may_be_spinning and self._requests and self._replies:
+            self._replies.open()
+            if self._requests.put(self._number, data):
+                return
+            self._replies.shut()
         try:
             self.channel.send(self._number, data)
         except OSError:
@@ -155,6 +186,7 @@ class ProcessWorker(Worker):
         forced = self.process.is_alive()
         self.process.kill()
         self.process.join(GRACE_SECONDS)
+        self._requests = self._replies = None
         return forced
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from functools import partial
 
 import numpy as np
@@ -14,8 +15,36 @@ import vecenv
 from tests.conftest import on
 from tests.envs import Counter
 from tests.oracle import assert_same, play
+from vecenv._engine.placement import usable_cores
+from vecenv._engine.process import transport
+from vecenv._engine.process.channel import Channel
 
 ZEROS = np.zeros(2, int)
+
+
+@pytest.fixture(autouse=True)
+def _spinning(monkeypatch):
+    """Have workers spin, and so use their mailboxes, however busy the machine is."""
+    monkeypatch.setattr(transport, "REVIEW_SECONDS", float("inf"))
+    monkeypatch.setattr(transport, "_BRIEF_ABSENCE_SECONDS", float("inf"))
+
+
+@pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="mailboxes need Linux and two cores")
+@on("fork", "caller")
+def test_steps_take_the_mailbox_or_the_socket_as_the_other_side_spins_or_sleeps(backend, monkeypatch):
+    pauses, sent, send = np.random.default_rng(0).choice([0, 0, 0.0009, 0.001, 0.0015], (2, 600)), [], Channel.send
+
+    def dawdle(env, result):
+        time.sleep(pauses[0, env.t - 1])
+        return [*result[:4], {"t": env.t}]
+
+    venv = backend([partial(Counter, 1000, dawdle)] * 2)
+    venv.reset()
+    monkeypatch.setattr(Channel, "send", lambda channel, *message: sent.append(channel) or send(channel, *message))
+    for t, pause in enumerate(pauses[1], 1):
+        time.sleep(pause)
+        assert [info["t"] for info in venv.step(ZEROS)[3]] == [t, t]
+    assert len(set(sent)) < len(sent) < 600 * len(set(sent))
 
 
 @on("fork", "caller")
