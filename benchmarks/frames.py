@@ -43,7 +43,8 @@ def frames(report):
     _memory(report, venv, steps, size)  # first, while the process has freed nothing large
 
     def timer(kind):
-        buffer, upcoming = kind(size // 25, venv.observation_space, venv.action_space, "cpu"), itertools.cycle(steps)
+        capacity = (report.rounds + 1) * 4 * (n_recorded // 10)  # what one series of rounds adds, with its warm-up
+        buffer, upcoming = kind(capacity, venv.observation_space, venv.action_space, "cpu"), itertools.cycle(steps)
 
         def run():
             start = time.perf_counter()
@@ -55,6 +56,8 @@ def frames(report):
 
         return run
 
-    times = interleave({"SB3": timer(ReplayBuffer), "vecenv": timer(vecenv.FrameStackReplayBuffer)}, report.rounds)
-    report.table("Four adds and a sample of 32", "µs", times)
-    report.target("our time / SB3's", ratio(times["vecenv"], times["SB3"]), at_most=1)
+    runs = {"SB3": timer(ReplayBuffer), "vecenv": timer(vecenv.FrameStackReplayBuffer)}
+    for phase in ("while it fills", "once it is full"):
+        times = interleave(runs, report.rounds)
+        report.table(f"Four adds and a sample of 32, {phase}", "µs", times)
+        report.target(f"our time / SB3's, {phase}", ratio(times["vecenv"], times["SB3"]), at_most=1)

@@ -32,7 +32,7 @@ def fused_limits(report):
     for script in [
         Script("PPO", "Pendulum-v1", 1, 256, None, None, settings={"n_steps": 256, **wide}),
         Script("DQN", "CartPole-v1", 1, 300, None, None, settings=wide),
-        Script("SAC", "Pendulum-v1", 1, 115, None, None, settings=wide),
+        Script("SAC", "Pendulum-v1", 1, 160, None, None, settings=wide),
     ][: 1 if report.quick else None]:
         script = script.shortened() if report.quick else script
         with closing(script.backend("vecenv auto")) as venv:
