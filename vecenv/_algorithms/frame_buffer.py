@@ -124,6 +124,10 @@ class FrameStackReplayBuffer(ReplayBuffer):
         stock: Any = DictReplayBuffer if self._is_dict else NStepReplayBuffer if self.n_steps > 1 else ReplayBuffer
         return stock._get_samples(self, batch_inds, env)  # noqa: SLF001
 
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> torch.Tensor:
+        """A batch of images is not copied again: putting it together from its frames has made a fresh array."""
+        return super().to_torch(array, copy and not (array.dtype == np.uint8 and array.ndim == 4))
+
 
 def _known_cut(space: spaces.Space) -> Cut | None:
     """An image is cut into its channels."""
