@@ -10,6 +10,8 @@ from benchmarks.contenders import make
 from benchmarks.workloads import pong
 
 _MODULES = {"SB3": "stable_baselines3", "vecenv": "vecenv", "fused": "vecenv", "SBX": "sbx"}
+#: SB3's default networks, where SBX has others.
+_NETWORKS = {"DQN": [64, 64], "TD3": [400, 300]}
 
 
 @dataclasses.dataclass
@@ -45,9 +47,10 @@ class Script:
         venv = layers.VecFrameStack(venv, 4) if self.stack else venv
         venv = layers.VecNormalize(venv) if self.normalize else venv
         kind = getattr(importlib.import_module(_MODULES[library]), self.algorithm)
-        return kind(
-            self.policy, venv, seed=0, device="cpu", **self.settings, **({"fused": True} if library == "fused" else {})
-        )
+        settings = {**self.settings, "fused": True} if library == "fused" else self.settings
+        if library == "SBX" and self.algorithm in _NETWORKS:
+            settings = {"policy_kwargs": {"net_arch": _NETWORKS[self.algorithm]}, **settings}
+        return kind(self.policy, venv, seed=0, device="cpu", **settings)
 
     def seconds(self, model):
         start = time.perf_counter()
