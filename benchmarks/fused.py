@@ -105,7 +105,7 @@ def fused_start(report):
     )
 
 
-# rl-zoo3's settings and budgets.
+# rl-zoo3's settings and budgets, except that SAC stops once it has learnt.
 _CARTPOLE = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
 _CARTPOLE |= {"learning_rate": partial(operator.mul, 1e-3), "clip_range": partial(operator.mul, 0.2)}
 _DQN = {"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000, "train_freq": 256}
@@ -115,7 +115,7 @@ _TASKS = {
     "PPO, CartPole": Script("PPO", "CartPole-v1", 8, 100_000, None, None, settings=_CARTPOLE),
     "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=1_000_000),
     "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 50_000, None, None, settings=_DQN),
-    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 20_000, None, None, settings={"learning_rate": 1e-3}),
+    "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 6000, None, None, settings={"learning_rate": 1e-3}),
 }
 
 
@@ -142,7 +142,7 @@ def _learning(script, library, seed):
 
 
 def fused_curves(report, only=()):
-    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each run has one core."""
+    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each run has one core. It takes over an hour."""
     with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _use_one_thread) as pool:
         for title, script in list(_TASKS.items())[: 1 if report.quick else None]:
             if only and not any(word in title for word in only):
