@@ -142,7 +142,7 @@ def _learning(script, library, seed):
 
 
 def fused_curves(report, only=()):
-    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each run has one core. It takes over an hour."""
+    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each has one core. It takes an hour."""
     with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _use_one_thread) as pool:
         for title, script in list(_TASKS.items())[: 1 if report.quick else None]:
             if only and not any(word in title for word in only):

@@ -1,5 +1,6 @@
 """Builds an EnvPool task from the arguments of `make_vec_env`."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -35,6 +36,8 @@ def make_pool(task: Any, n_envs: int, env_kwargs: dict[str, Any], options: dict[
     if twice := [name for name in options if name in env_kwargs]:
         raise ValueError(f"{twice[0]} is in both env_kwargs and vec_env_kwargs. Give it once.")
     settings = with_full_batch("envpool", env_kwargs | options, n_envs)
+    if "iwad_path" in spec.config._fields:  # ViZDoom's games each make this folder, and crash if another is sooner
+        os.makedirs("_vizdoom", exist_ok=True)
     with _refusing(task):
         pool = envpool.make_gymnasium(task, num_envs=n_envs, **settings)
     return pool, not (env_kwargs or options.keys() - _OF_SPEED) and _has_gymnasiums_spaces(task, pool)

@@ -33,6 +33,18 @@ def test_a_seeded_sample_of_the_tasks_runs_or_is_refused(tmp_path, monkeypatch):
     assert results.count("refused") < 8 and results[8] != "refused"
 
 
+def test_vizdooms_folder_is_there_before_its_games_race_to_make_it(tmp_path, monkeypatch):
+    import envpool
+
+    def make(*args, real=envpool.make_gymnasium, **kwargs):
+        assert (tmp_path / "_vizdoom").is_dir()
+        return real(*args, **kwargs)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(envpool, "make_gymnasium", make)
+    assert outcome("envpool", False, "D1Basic-v1") == "ran"
+
+
 @both
 @pytest.mark.parametrize("clip_reward", [True, False])
 def test_a_game_agrees_with_sb3s_wrappers(engine, clip_reward):
