@@ -16,7 +16,7 @@ from vecenv._engine.caller_state import CallerState
 from vecenv._engine.children import CLOSE_NOW, flush_output
 from vecenv._engine.process import windows
 from vecenv._engine.process.channel import Channel
-from vecenv._engine.process.mailbox import mailboxes
+from vecenv._engine.process.mailbox import Mailbox, mailboxes
 from vecenv._engine.seeding import seed_global_generators
 from vecenv._engine.wire import Host
 from vecenv._engine.worker import GRACE_SECONDS
@@ -98,12 +98,18 @@ def _run_commands(channel: Channel, host: Host) -> NoReturn:
         if not number & OUTLIVE_SIGTERM:
             raise _Terminated
 
+    def answer(message: tuple[int, bytes], mailbox: Mailbox | None = None) -> None:
+        nonlocal number
+        number, data = message
+        reply = host.execute(data)
+        if not (mailbox and mailbox.put(number, reply)):
+            channel.send_all(number, reply)
+
     if CLOSE_NOW != signal.SIGTERM:
         signal.signal(signal.SIGTERM, on_sigterm)
     while not (host.memory and host.mail):
         if message := channel.receive(None, _SPIN_SECONDS if number & MAY_SPIN else 0.0):
-            number, data = message
-            channel.send_all(number, host.execute(data))
+            answer(message)
     requests, replies = mailboxes(host.memory, host.mail)
     while True:
         message, spin = None, _SPIN_SECONDS
@@ -112,12 +118,9 @@ def _run_commands(channel: Channel, host: Host) -> NoReturn:
         while requests.is_open:
             message, spin = requests.wait(channel.poll, spin, polite=True), 0.0
         if message:
-            number, data = message
-            if not replies.put(number, reply := host.execute(data)):
-                channel.send_all(number, reply)
+            answer(message, replies)
         elif message := channel.receive(None):
-            number, data = message
-            channel.send_all(number, host.execute(data))
+            answer(message)
 
 
 def _set_up_process(sock: socket.socket, control: socket.socket | None) -> None:

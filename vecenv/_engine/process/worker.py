@@ -168,7 +168,7 @@ class ProcessWorker(Worker):
 
     def send_encoded(self, data: bytes) -> None:
         """Number a command and send it. It supersedes any that is unanswered."""
-        may_be_spinning = self._answered == self._number and self._number & MAY_SPIN
+        may_be_spinning = not self.unanswered and self._number & MAY_SPIN
         self._number, self._reply = (self._number + 1) % OUTLIVE_SIGTERM | self._pool.flags, None
         if may_be_spinning and self._requests and self._replies:
             self._replies.open()
