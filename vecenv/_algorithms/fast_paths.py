@@ -29,7 +29,7 @@ def maskable_ppo_class() -> type:
 
 
 def require_fused_extra() -> None:
-    for module in ("numba", "scipy", "threadpoolctl"):
+    for module in ("numba", "platformdirs", "scipy", "threadpoolctl"):
         require(module, "fused", "fused=True")
 
 

@@ -9,7 +9,7 @@ import numba
 from numba import types
 from numba.core import event
 
-from vecenv._errors import warn
+from vecenv._algorithms.fused.cache import KernelCache
 
 #: Contiguous arrays of float32. A kernel only reads the first two.
 Vector, Matrix = (types.Array(types.float32, n_axes, "C", readonly=True) for n_axes in (1, 2))
@@ -33,26 +33,20 @@ class _Announcer(event.Listener):
         pass
 
 
-@cache
-def _can_cache() -> bool:
-    try:
-        numba.njit(cache=True)(lambda: None)  # Numba looks for a folder that it may write to, and compiles nothing
-    except RuntimeError:
-        warn("No folder is writable, so each process compiles the fused kernels anew. Set NUMBA_CACHE_DIR to one.")
-        return False
-    return True
-
-
 def kernel(*argument_types: object) -> Callable[[_F], _F]:
-    """Compile a function now, or load it from Numba's cache. That notices changes to the function's own file only."""
+    """Compile a function now, or load it from the cache."""
 
     def compile_now(function: _F) -> _F:
+        dispatcher = numba.njit(**_OPTIONS)(function)
+        vars(dispatcher)["_cache"] = KernelCache(function)
         with event.install_listener("numba:compile", _Announcer()):
-            return numba.njit([argument_types], cache=_can_cache(), **_OPTIONS)(function)
+            dispatcher.compile(argument_types)
+        dispatcher.disable_compile()
+        return dispatcher
 
     return compile_now
 
 
 def helper(function: _F) -> _F:
-    """Mark a function that only kernels of the same file call."""
+    """Mark a function that only kernels call."""
     return numba.njit(**_OPTIONS)(function)

@@ -192,16 +192,6 @@ def test_a_later_process_compiles_nothing_and_its_workers_have_no_numba(tmp_path
     assert "compiling" not in result.stderr
 
 
-def test_compiling_is_announced_and_needs_no_writable_folder(tmp_path):
-    code = """
-        from numba.core import caching
-        caching.CacheImpl._locator_classes = []  # as if no folder were writable, which root cannot otherwise arrange
-        import vecenv._algorithms.fused.weights
-    """
-    said = run_script(tmp_path, code).stderr
-    assert "is compiling" in said and "NUMBA_CACHE_DIR" in said
-
-
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     with pytest.raises(ModuleNotFoundError, match=r"vecenv\[fused\]"):
