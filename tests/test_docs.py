@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import re
 import subprocess
@@ -26,7 +27,7 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     assert run_script(tmp_path, code).stdout.endswith("the end\n")
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
@@ -62,7 +63,9 @@ def test_the_benchmarks_run_in_quick_mode(tmp_path):
         tmp_path,
         timeout=500,
     )
-    assert len(json.loads((tmp_path / "results.json").read_text("utf-8"))["targets"]) > 30
+    results = json.loads((tmp_path / "results.json").read_text("utf-8"))
+    medians = [row["median"] for table in results["tables"].values() for row in table.values()]
+    assert medians and all(map(math.isfinite, [*medians, *(target["value"] for target in results["targets"])]))
     assert (tmp_path / "throughput.png").exists()
 
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
 import vecenv
+from tests.oracle import weights_of
 from vecenv.serialize import resumable_learn
 
 ON = {"n_steps": 16, "batch_size": 16, "n_epochs": 2, "learning_rate": lambda left: 1e-3 * left}
@@ -64,6 +65,17 @@ def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_fre
             resumable_learn(model, total, folder, save_freq=save_freq, callback=[*callbacks(model), KillAt(step)])
     with closing((model := make()).env):
         return resumable_learn(model, total, folder, save_freq=save_freq, callback=callbacks(model))
+
+
+def assert_goes_on_as_unbroken(resumed, unbroken):
+    """For a run that another machine began, whose rounding may differ. New episodes or another generator would show."""
+    assert resumed.num_timesteps == unbroken.num_timesteps
+    rows = slice(unbroken.replay_buffer.pos)
+    for name in ("observations", "actions", "rewards", "dones"):
+        ours, theirs = (getattr(model.replay_buffer, name)[rows] for model in (resumed, unbroken))
+        np.testing.assert_allclose(ours, theirs, atol=1e-3, err_msg=name)
+    for name, weights in weights_of(unbroken).items():
+        np.testing.assert_allclose(weights_of(resumed)[name], weights, atol=1e-5, err_msg=name)
 
 
 def announce(variables, _):

@@ -23,7 +23,7 @@ import vecenv
 from tests import envs
 from tests.conftest import posix_only
 from tests.oracle import ROOT, assert_same, run_script, statistics_of, weights_of
-from tests.serialize.resuming.scripts import SCRIPTS, KillAt, build, her, stop_and_go
+from tests.serialize.resuming.scripts import SCRIPTS, KillAt, assert_goes_on_as_unbroken, build, her, stop_and_go
 from vecenv.rollout import AsyncSAC
 from vecenv.serialize import load_policy, make_eval_env, resumable_learn, save_stable_model
 
@@ -123,11 +123,13 @@ def test_a_changed_script_and_another_checkpoint_are_refused(tmp_path):
         resumable_learn(build("PPO Pendulum-v1"), 32, tmp_path / "plain")
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_format_version_2_still_opens_and_goes_on(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint_v2", tmp_path / "run")
     assert make_eval_env(folder).reset().shape == (1, 6)
     model = resumable_learn(build("SAC Pendulum-v1"), 64, folder)
     assert (model.num_timesteps, model.replay_buffer.pos, model._num_timesteps_at_start) == (64, 32, 32)
+    assert_goes_on_as_unbroken(model, build("SAC Pendulum-v1").learn(64))
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from stable_baselines3.common.logger import Image, configure
 import vecenv
 from tests import envs
 from tests.oracle import ROOT, assert_same, weights_of
-from tests.serialize.resuming.scripts import KillAt, Killed, build, stop_and_go
+from tests.serialize.resuming.scripts import KillAt, Killed, assert_goes_on_as_unbroken, build, stop_and_go
 from vecenv.serialize import (
     SaveBestCheckpoint,
     SaveCheckpoints,
@@ -262,15 +262,17 @@ def test_a_damaged_piece_is_named(tmp_path):
         resumable_learn(_wide(1000), 1000, tmp_path)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_format_version_3_still_opens_and_goes_on(tmp_path):
+    def until_3060(variables, _):
+        return variables["self"].num_timesteps < 3060
+
     folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint_v3", tmp_path / "run")
     assert make_eval_env(folder).reset().shape == (1, 6)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The (environments have|script|state)")
-        model = resumable_learn(
-            build("SAC Pendulum-v1", buffer_size=400_000, learning_starts=2990), 5000, folder, callback=lambda *_: False
-        )
-    assert (model.num_timesteps, model.replay_buffer.pos) == (3002, 1500)
+    make = partial(build, "SAC Pendulum-v1", buffer_size=400_000, learning_starts=2990)
+    model = resumable_learn(make(), 5000, folder, callback=until_3060)
+    assert model._num_timesteps_at_start == 0 and model.replay_buffer.pos == 1529
+    assert_goes_on_as_unbroken(model, make().learn(5000, until_3060))
 
 
 def test_an_evaluation_environment_from_a_class_and_a_seed(tmp_path):

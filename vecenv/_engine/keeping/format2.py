@@ -21,20 +21,22 @@ def _set_generators(env: gym.Env, states: dict[str, Any]) -> None:
 
 def replay(env: Any, record: dict[str, Any]) -> bool:
     """Return whether `env` gave the observation and the reward that it had given."""
-    with suppress(Exception):  # the episode was not kept, or the environment went another way
+    if "state" not in record and "reset" not in record:
+        return False  # the episode was not kept
+    _set_generators(env, record["generators"])
+    if "state" in record:
+        env.reset()
+        env.unwrapped.restore_state(record["state"])
         _set_generators(env, record["generators"])
-        if "state" in record:
-            env.reset()
-            env.unwrapped.restore_state(record["state"])
-            _set_generators(env, record["generators"])
-            for wrapper, attributes in zip(members_of(env), record["wrappers"]):
-                vars(wrapper).update(attributes)
-            return True
-        result = env.reset(**record["reset"])[:1]
-        for action in record["actions"]:
-            result = env.step(action)[:2]
-        return data_equivalence(tuple(result), record["latest"], exact=True)
-    return False
+        for wrapper, attributes in zip(members_of(env), record["wrappers"]):
+            vars(wrapper).update(attributes)
+        return True
+    result = [env.reset(**record["reset"])[0]]
+    for action in record["actions"]:
+        *result, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            return False
+    return data_equivalence(tuple(result), record["latest"], exact=True)
 
 
 def restore_logs(env: gym.Env, record: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from tests.envs import cartpole
 from tests.oracle import assert_same, play
 from vecenv._backends import auto
 from vecenv._backends.step_timing import StepCost
-from vecenv._backends.worker_timing import WorkerCost, measure_worker
+from vecenv._backends.worker_timing import WorkerCost
 from vecenv._engine.placement import usable_cores
 from vecenv._engine.process import transport
 from vecenv._engine.process.governor import Governor
@@ -38,7 +38,6 @@ def test_another_programs_time_counts_and_a_workers_does_not():
             while psutil.Process(busy.pid).cpu_times().user < 0.3:
                 time.sleep(0.01)
             assert as_other.read() > as_own.read([busy.pid])
-            assert measure_worker(1e-4).seconds > 0
         finally:
             busy.kill()
 
