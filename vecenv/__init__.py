@@ -1,18 +1,15 @@
 """Fast, dependable vector environments for Stable-Baselines3: a drop-in for its `common.vec_env`."""
 
 import os as _os
-import sys as _sys
 from typing import TYPE_CHECKING
 
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
 from vecenv._lazy import lazy_exports as _lazy_exports
-from vecenv._moved import MovedModules as _MovedModules
 from vecenv._version import __version__ as __version__
 
 # In a checkout, wrappers/, serialize/ and rollout/ lie beside this folder. Installing moves them into it.
 if not _os.path.isdir(_os.path.join(__path__[0], "wrappers")):
     __path__.append(_os.path.dirname(__path__[0]))
-_sys.meta_path.append(_MovedModules())
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import (

@@ -4,7 +4,6 @@ import base64
 import inspect
 import io
 import json
-import pickle
 import platform
 import re
 import sys
@@ -13,7 +12,6 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
@@ -22,6 +20,7 @@ from stable_baselines3.common.utils import get_device
 
 from vecenv._errors import warn
 from vecenv._files import BadFileError, check_start, naming
+from vecenv._renamed import Unpickler, current_module
 from vecenv.serialize._checkpoint.algorithms import missing_module
 from vecenv.serialize._checkpoint.folder import MANIFEST
 from vecenv.wrappers._statistics.files import StatisticsBuilder
@@ -33,14 +32,6 @@ MAX_ARCHIVE_BYTES = 4 * 2**30
 MARK = "vecenv.txt"
 _SPACES = ("observation_space", "action_space")
 _PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
-_NUMPY_1 = np.__version__.startswith("1.")
-
-
-class _Unpickler(pickle.Unpickler):
-    """Also opens NumPy 2's arrays under NumPy 1. The reverse needs no help."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module.replace("numpy._core", "numpy.core") if _NUMPY_1 else module, name)
 
 
 def is_pickled(value: Any) -> bool:
@@ -152,7 +143,7 @@ class Archive:
                 f"supply the object again: custom_objects={{{key!r}: ...}}."
             )
         try:
-            return _Unpickler(io.BytesIO(pickle_in(value))).load() if value and is_pickled(value) else value
+            return Unpickler(io.BytesIO(pickle_in(value))).load() if value and is_pickled(value) else value
         except ModuleNotFoundError as error:
             raise missing_module(self.path, error) from error
         except Exception as error:
@@ -200,16 +191,16 @@ class Archive:
     def modernized(self) -> bytes:
         """Return an archive that stock SB3 opens here, without the Gym, NumPy or Python that wrote it."""
         names = {key: names_in(pickle_in(value)) for key, value in self.data.items() if is_pickled(value)}
-        too_new = {key for key in names if _NUMPY_1 and any(name.startswith("numpy._core") for name in names[key])}
+        moved = {key for key in names if any(current_module(name) != name for name in names[key])}
         old_gym = any(name.startswith("gym.spaces") for key in _SPACES for name in names[key])
-        if self._python() == _PYTHON and not (too_new or old_gym):
+        if self._python() == _PYTHON and not (moved or old_gym):
             return self.content
         data, members = dict(self.data), {name: self.read(name) for name in self.names}
         kind, kwargs, weights = self._policy_parts()
         fresh = {key: self.space(key) for key in _SPACES} | {"policy_kwargs": kwargs, "policy_class": kind}
         foreign = set(filter(self._has_foreign_code, names)) - fresh.keys()
         dropped = foreign - self.custom_objects.keys()
-        fresh |= {key: self._unpickle(key) for key in (too_new | foreign) - dropped - fresh.keys()}
+        fresh |= {key: self._unpickle(key) for key in (moved | foreign) - dropped - fresh.keys()}
         data.update(json.loads(data_to_json(fresh)))
         for key in dropped:
             del data[key]

@@ -9,6 +9,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
 from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer
 from vecenv._batches import by_key, map_arrays
+from vecenv._renamed import Unpickler
 from vecenv.serialize._checkpoint.pieces import Pieces
 
 _FIELDS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
@@ -85,7 +86,7 @@ def filled_bytes(buffer: Any) -> float:
 def read(file: BinaryIO, pieces: Pieces | None) -> Any:
     """The rows that the buffer has not reached take no memory."""
 
-    class Reader(pickle.Unpickler):
+    class Reader(Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
             return _pad_lazily if found is np.pad else found

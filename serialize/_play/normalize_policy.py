@@ -80,9 +80,6 @@ class NormalizePolicy:
         """The normalizer whose statistics are applied, if there is one."""
         return next((each.layer for each in self._transforms if isinstance(each, Normalize)), None)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_flat_actions": [], "_policys_actions": state["action_space"], **state})  # earlier releases
-
     def predict(
         self,
         observation: Observations,

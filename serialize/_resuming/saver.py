@@ -20,6 +20,7 @@ from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import BadFileError
+from vecenv._renamed import Unpickler
 from vecenv.serialize._checkpoint import replay_buffers
 from vecenv.serialize._checkpoint.agent import read_checkpoint, write_checkpoint
 from vecenv.serialize._checkpoint.folder import BUFFER_INDEX, MANIFEST, PROGRESS, REPLAY_BUFFER
@@ -52,7 +53,7 @@ def read_progress(folder: Path) -> Progress | None:
             "folder; load_model trains on from this one."
         )
     try:
-        return pickle.loads(data)
+        return Unpickler(io.BytesIO(data)).load()
     except Exception as error:
         raise _unreadable(folder, error) from error
 

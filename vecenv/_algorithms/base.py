@@ -62,9 +62,6 @@ class LeanAlgorithm(BaseAlgorithm):
     def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
-    def __setstate__(self, state: dict[str, object] | tuple[dict[str, object], object]) -> None:
-        vars(self).update(state[0] if isinstance(state, tuple) else state)  # earlier releases also pickled slots
-
     @property
     def _fast(self) -> FastPaths:
         try:

@@ -88,9 +88,7 @@ class StepBuffer:
         return {**vars(self), "lines": [], "views": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_nested": None, **state})
-        if "_nested" not in state:  # earlier releases had keys in the place of paths
-            self._targets = [(() if key is None else (key,), *rest) for key, *rest in state["_targets"]]  # type: ignore[misc]
+        vars(self).update(state)
         self._view_lines()
 
     def write(self, index: int, observation: Observations) -> None:

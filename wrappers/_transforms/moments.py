@@ -94,8 +94,6 @@ def _use_kernel_if_exact() -> None:
         compiled = importlib.import_module("vecenv.wrappers._transforms._kernel")
     except ImportError:
         return
-    if not hasattr(compiled, "push"):  # a checkout whose kernel was built from older source
-        return
 
     def sample() -> list[bytes]:
         results: list[Any] = []

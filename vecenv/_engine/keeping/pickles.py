@@ -16,6 +16,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from vecenv._engine.keeping.contents import PLAIN, is_tensor
+from vecenv._renamed import Unpickler
 
 #: Returns the name of a live object, or None for one that is to be pickled.
 Namer = Callable[[object], str | None]
@@ -56,11 +57,11 @@ def dumps(value: object, name_of: Namer) -> bytes:
 
 
 def loads(data: bytes, find: Callable[[str], object]) -> Any:
-    class Unpickler(pickle.Unpickler):
+    class Reader(Unpickler):
         def persistent_load(self, name: str) -> object:
             return find(name)
 
-    return Unpickler(io.BytesIO(data)).load()
+    return Reader(io.BytesIO(data)).load()
 
 
 class Print(NamedTuple):
