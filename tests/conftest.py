@@ -1,3 +1,4 @@
+from tests.stages import is_extended
 import os
 import signal
 import sys
@@ -82,5 +83,7 @@ def backend(request, monkeypatch):
 def pytest_collection_modifyitems(items):
     """Only the two backends that need no extra, and start at once everywhere, take part in the quick subset."""
     for item in items:
+        if is_extended(item):
+            item.add_marker(pytest.mark.extended)
         if hasattr(item, "callspec") and item.callspec.params.get("backend") not in (None, "dummy", "subproc"):
             item.own_markers = [mark for mark in item.own_markers if mark.name != "quick"]

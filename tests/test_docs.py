@@ -47,6 +47,7 @@ def test_links_lead_somewhere(page):
         ("hooks", [], "widest_angle", "hooks/videos/*.gif"),
         ("distributed", [2048], "ep_rew_mean", "distributed/vec_normalize.pkl"),
     ],
+    ids=["quickstart", "collector", "hooks", "distributed"],
 )
 def test_an_example_runs(name, arguments, printed, written, tmp_path):
     assert printed in run_script(tmp_path, (ROOT / f"examples/{name}.py").read_text("utf-8"), *arguments).stdout
@@ -54,6 +55,7 @@ def test_an_example_runs(name, arguments, printed, written, tmp_path):
 
 
 @pytest.mark.timeout(520)
+@pytest.mark.extended
 def test_the_benchmarks_run_in_quick_mode(tmp_path):
     run_script(
         tmp_path,
@@ -70,6 +72,7 @@ def test_the_benchmarks_run_in_quick_mode(tmp_path):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.extended
 def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
     installed_copy(tmp_path / "site")
     for page in PAGES:
@@ -96,6 +99,7 @@ needs_zoo = pytest.mark.skipif(not importlib.util.find_spec("rl_zoo3"), reason="
 
 
 @needs_zoo
+@pytest.mark.extended
 def test_under_the_zoo_environments_still_share_workers(tmp_path):
     code = """
 import rl_zoo3, vecenv
@@ -107,6 +111,7 @@ with vecenv.make_vec_env("CartPole-v1", 2 * usable_cores(), vec_env_cls=vecenv.S
 
 
 @needs_zoo
+@pytest.mark.extended
 def test_the_zoo_recipe(tmp_path):
     page = ROOT / "docs/recipes.md"
     [launcher], [commands] = _blocks(page, "py"), _blocks(page, "bash")
@@ -121,11 +126,13 @@ def test_the_zoo_recipe(tmp_path):
     )
 
 
+@pytest.mark.extended
 def test_the_notebook_recipe(tmp_path):
     [cell] = [block for block in _blocks(ROOT / "docs/recipes.md", "python") if "StayCentered" in block]
     assert run_cell(tmp_path, f"{cell}\nprint(model.num_timesteps)") == "512\n"
 
 
+@pytest.mark.extended
 def test_the_job_files_are_well_formed():
     import yaml
     from ray.runtime_env import RuntimeEnv

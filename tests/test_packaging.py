@@ -40,6 +40,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git, with no compiler"])
+@pytest.mark.extended
 def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
     pip, site, project = (sys.executable, "-m", "pip", "--quiet"), tmp_path / "site", tmp_path / "project"
     if way == "wheel":
@@ -61,6 +62,7 @@ def test_an_installed_copy_runs_the_main_job(way, source, tmp_path):
     assert printed == f"{site}/vecenv/wrappers/_transforms/moments.py {compiled}\n"
 
 
+@pytest.mark.extended
 def test_a_checkout_runs_without_being_installed(source, tmp_path):
     job = _JOB.replace(", wrappers, serialize, rollout", "")
     assert _run(sys.executable, "-c", job, tmp_path / "run", cwd=source).startswith(f"{source}/wrappers/")

@@ -23,6 +23,7 @@ jobs:
           mypy
           python .ci/api_layout.py && zensical build --strict
           pytest -n 2
+          pytest -n 2 -m extended
       - if: runner.os != 'Linux'
         run: pip install torch==2.13.0 -e ".[progress,zoo,lz4]" sb3-contrib hypothesis joblib psutil pytest pytest-timeout
       - if: runner.os != 'Linux'

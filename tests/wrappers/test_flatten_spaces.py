@@ -93,12 +93,14 @@ def test_drawn_spaces_train_and_play(backend, observed, actions, tmp_path_factor
 
 @settings(max_examples=3)
 @given(observed=any_space, actions=any_actions)
+@pytest.mark.extended
 def test_drawn_spaces_export(observed, actions, tmp_path_factory):
     env_fns = [partial(Strict, spaces.Tuple([observed, LEAVES[5]]), actions)] * 2
     model = ppo(layered(vecenv.DummyVecEnv(env_fns))).learn(16)
     assert_plays_as_trained(model, vecenv.DummyVecEnv(env_fns), tmp_path_factory.mktemp("agent"), exported=True)
 
 
+@pytest.mark.extended
 def test_the_file_has_an_input_and_an_output_for_each_part(tmp_path):
     env_fns = [partial(Strict, NESTED, MIXED)] * 2
     model = ppo(layered(vecenv.DummyVecEnv(env_fns)), fused=True).learn(16)

@@ -62,6 +62,7 @@ def test_both_orders_equal_sb3s(backend, arithmetic, env_fn, stack_first):
 
 
 @each_on("stack_first", [True], "dummy", packed=[False])
+@pytest.mark.extended
 def test_both_orders_equal_sb3s_on_pong(backend, arithmetic, stack_first):
     _compare(backend, [envs.pong] * 2, stack_first)
 

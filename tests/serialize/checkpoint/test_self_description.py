@@ -198,6 +198,7 @@ class Pooling(BaseFeaturesExtractor):
         return observations.flatten(1).mean(1, keepdim=True)
 
 
+@pytest.mark.extended
 def test_large_spaces_and_long_strides_load(tmp_path):
     high = np.full((720, 1280, 4), np.float32([1, 1, 1, 9]))
     kwargs = {"features_extractor_class": Pooling, "features_extractor_kwargs": {"features_dim": 1}}

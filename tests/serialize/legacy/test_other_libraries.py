@@ -409,6 +409,7 @@ def fuzz_targets(zoo_model, tmp_path_factory):
         st.tuples(st.randoms(use_true_random=True), st.integers(0, 2), st.binary(max_size=2)), min_size=1, max_size=3
     )
 )
+@pytest.mark.extended
 def test_a_mutated_file_loads_or_is_refused_by_name(fuzz_targets, target, edits):
     path, read = fuzz_targets[target]
     good = data = path.read_bytes()

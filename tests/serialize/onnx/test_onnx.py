@@ -85,6 +85,7 @@ class Scalar(BaseFeaturesExtractor):
         (lambda: spaces.Discrete(4, dtype=np.int32), "int32"),
     ],
 )
+@pytest.mark.extended
 def test_an_input_has_the_dtype_of_its_space(space, dtype, tmp_path):
     venv = vecenv.DummyVecEnv([partial(envs.Sampled, space())])
     kwargs = {"features_extractor_class": Scalar} if dtype == "float" else {}

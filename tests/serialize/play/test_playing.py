@@ -27,6 +27,7 @@ _CASES["contrib"] = [
 ]
 
 
+@pytest.mark.extended
 def test_a_new_process_gives_the_same_actions(tmp_path):
     cases, n_steps = [row for rows in _CASES.values() for row in rows], 100
     expected = []

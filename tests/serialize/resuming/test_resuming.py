@@ -161,11 +161,13 @@ def kill_three_times(name, backend, total, folder, seed):
 
 
 @posix_only
+@pytest.mark.extended
 def test_real_signals_to_the_caller_and_its_workers(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     kill_three_times("SAC Pendulum-v1", "SubprocVecEnv", 600, tmp_path, seed=0)
 
 
+@pytest.mark.extended
 def test_a_second_process_is_refused(tmp_path):
     with running("PPO Pendulum-v1", "DummyVecEnv", 10**7, tmp_path) as process:
         process.stdout.readline()

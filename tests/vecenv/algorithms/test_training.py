@@ -91,6 +91,7 @@ def test_on_workers(backend, callback):
     assert_like_stock("PPO", lambda model: model.learn(600, callback), backend, n_steps=150, batch_size=100)
 
 
+@pytest.mark.extended
 def test_with_torchs_default_threads(tmp_path):
     code = """
         import stable_baselines3 as sb3, torch, vecenv

@@ -97,6 +97,7 @@ _scalars = st.one_of(
 
 @settings(max_examples=40)
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "b", 3]), _scalars), min_size=1, max_size=3), st.booleans())
+@pytest.mark.extended
 def test_generated_infos_keep_their_types(infos, alike):
     def env_fn(shift):
         return Counter(edit=lambda env, result: [*result[:4], dict(infos[(env.t + shift) % len(infos)])])

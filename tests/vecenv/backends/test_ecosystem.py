@@ -49,6 +49,7 @@ def test_a_seed_trains_to_sb3s_weights(backend, name):
     assert_same(_train(algorithm, backend([env_fn] * 4), vecenv), _stock_run(name))
 
 
+@pytest.mark.extended
 def test_our_layers_and_sb3s_backends_mix():
     algorithm, env_fn = _RUNS["SAC"]
     expected = _train(algorithm, sb3.DummyVecEnv([env_fn] * 2), sb3)
@@ -108,6 +109,7 @@ def test_callbacks_monitor_and_video_recorder(backend, tmp_path):
 
 
 @on("dummy", "subproc")
+@pytest.mark.extended
 def test_make_atari_env(backend):
     pytest.importorskip("ale_py")
     import ale_py  # noqa: F401

@@ -26,6 +26,7 @@ def run(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.extended
 def test_convert_inspect_evaluate_and_export(agent, tmp_path, capsys):
     run(capsys, "convert", agent, tmp_path / "run")
     assert PPO.load(tmp_path / "run/model.pkl").num_timesteps == 64

@@ -173,6 +173,7 @@ def test_ctrl_c_stops_an_endless_update():
     assert time.monotonic() - start < 30
 
 
+@pytest.mark.extended
 def test_a_later_process_compiles_nothing_and_its_workers_have_no_numba(tmp_path):
     build(vecenv.PPO, fused=True).learn(24)
     code = """

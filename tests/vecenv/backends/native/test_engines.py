@@ -25,6 +25,7 @@ both = pytest.mark.parametrize("engine", ["ale", "envpool"])
 PONG = "PongNoFrameskip-v4"
 
 
+@pytest.mark.extended
 def test_a_seeded_sample_of_the_tasks_runs_or_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom and MuJoCo leave files
     every, generator = tasks(), random.Random(0)
@@ -75,6 +76,7 @@ def test_the_first_life_ends_where_sb3s_does(engine):
 @pytest.mark.parametrize(
     ("env_id", "limit"), [(PONG, {"max_num_frames_per_episode": 400}), ("ALE/Pong-v5", {"max_episode_steps": 100})]
 )
+@pytest.mark.extended
 def test_limits_and_lengths_are_in_monitors_units(engine, env_id, limit):
     def length(build):
         venv = build(env_id, 1, 0, env_kwargs=limit, wrapper_kwargs={"noop_max": 1})

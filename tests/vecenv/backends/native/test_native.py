@@ -119,6 +119,7 @@ def test_episodes_equal_ales_own(mode):
     assert _our_transitions(NativeVecEnv(make(autoreset_mode=mode)), 150) == expected
 
 
+@pytest.mark.extended
 def test_ppo_solves_cartpole_on_envpool_and_plays_on_gymnasiums(tmp_path):
     pytest.importorskip("envpool")
     with vecenv.make_vec_env("CartPole-v1", 8, vec_env_cls="envpool", monitor_dir=str(tmp_path)) as venv:

@@ -301,6 +301,7 @@ def test_what_works_in_the_caller_works_in_workers_with_no_main_guard(tmp_path):
 
 
 @posix_only
+@pytest.mark.extended
 def test_classes_defined_in_a_notebook_work(tmp_path):
     assert run_cell(tmp_path, _WHAT_WORKS_IN_THE_CALLER).splitlines() == _EXPECTED
 

@@ -24,6 +24,7 @@ def test_more_actors_than_cpus_is_refused(local_ray):
         vecenv.RayVecEnv([Counter] * 3, n_workers=3, num_cpus=local_ray.cluster_resources()["CPU"] / 2)
 
 
+@pytest.mark.extended
 def test_a_private_ray_stays_on_loopback_and_ends_with_its_last_user(tmp_path):
     code = """
         import ipaddress, psutil, ray, vecenv
@@ -45,6 +46,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_its_last_user(tmp_path):
 
 
 @pytest.mark.timeout(420)
+@pytest.mark.extended
 def test_training_survives_losing_an_actor_and_then_a_node(tmp_path):
     code = """
         import ray, vecenv
