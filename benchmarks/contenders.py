@@ -12,6 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 
 import vecenv
 from benchmarks.timing import stepper
+from benchmarks.workloads import PONG_BY_ID, pong
 
 SB3 = {"SB3 DummyVecEnv": sb3.DummyVecEnv, "SB3 SubprocVecEnv": sb3.SubprocVecEnv}
 OURS = {"vecenv DummyVecEnv": vecenv.DummyVecEnv, "vecenv SubprocVecEnv": vecenv.SubprocVecEnv, "vecenv auto": "auto"}
@@ -20,7 +21,8 @@ OURS = {"vecenv DummyVecEnv": vecenv.DummyVecEnv, "vecenv SubprocVecEnv": vecenv
 def make(name, factory, n_envs, layers=False, **options):
     """Build one of `SB3` or `OURS`. The layers are 4 frames, and normalization unless these are images."""
     library, build = (sb3, env_util.make_vec_env) if name in SB3 else (vecenv, vecenv.make_vec_env)
-    venv = build(factory, n_envs, 0, vec_env_cls={**SB3, **OURS}[name], vec_env_kwargs=options)
+    factory, arguments = PONG_BY_ID if factory is pong else (factory, {})
+    venv = build(factory, n_envs, 0, vec_env_cls={**SB3, **OURS}[name], vec_env_kwargs=options, **arguments)
     if layers:
         venv = library.VecFrameStack(venv, 4)
         if len(venv.observation_space.shape or ()) < 3:
@@ -97,8 +99,8 @@ def gymnasium(stack, kind, factory, n_envs):
     return stepper(envs.step, envs.single_action_space, n_envs)
 
 
-def gymnasium_view(stack, factory, n_envs):
-    envs = stack.enter_context(closing(vecenv.GymnasiumVectorEnv(make("vecenv auto", factory, n_envs))))
+def gymnasium_view(stack, name, factory, n_envs):
+    envs = stack.enter_context(closing(vecenv.GymnasiumVectorEnv(make(name, factory, n_envs))))
     envs.reset(seed=0)
     return stepper(envs.step, envs.single_action_space, n_envs)
 

@@ -23,6 +23,11 @@ def _workloads(report, only):
             yield name, factory, 2 if report.quick else n_envs, task
 
 
+def _recommended(workload):
+    """For a slow environment of one's own, "auto" takes no workers, and names the backend that does."""
+    return "vecenv SubprocVecEnv" if workload == "sleep" else "vecenv auto"
+
+
 def layers(report, only=()):
     """SB3's two backends and ours, under 4 frames and normalization."""
     for workload, factory, n_envs, _ in _workloads(report, only):
@@ -37,9 +42,8 @@ def layers(report, only=()):
                 f"{workload}: SubprocVecEnv / {peer}", ratio(rates["vecenv SubprocVecEnv"], rates[peer]), target
             )
         faster = max((rates[name] for name in SB3), key=median)
-        report.target(
-            f"{workload}: auto / SB3's faster", ratio(rates["vecenv auto"], faster), _AUTO_TARGETS.get(workload, 1)
-        )
+        ours = _recommended(workload)
+        report.target(f"{workload}: {ours} / SB3's faster", ratio(rates[ours], faster), _AUTO_TARGETS.get(workload, 1))
         if workload == "CartPole":
             report.target(
                 "CartPole: auto / SB3 SubprocVecEnv", ratio(rates["vecenv auto"], rates["SB3 SubprocVecEnv"]), 12
@@ -66,15 +70,19 @@ def peers(report, only=()):
                 runs["bare loops in lockstep, two cores"] = contenders.lockstep(stack, factory, n_envs)
             if "tianshou" not in absent:
                 runs["Tianshou ShmemVectorEnv"] = contenders.tianshou(stack, factory, n_envs)
-            runs |= {name: timed(stack, make(name, factory, n_envs)) for name in ("vecenv DummyVecEnv", "vecenv auto")}
-            runs["vecenv auto, as a Gymnasium VectorEnv"] = contenders.gymnasium_view(stack, factory, n_envs)
+            runs |= {
+                name: timed(stack, make(name, factory, n_envs))
+                for name in ("vecenv DummyVecEnv", _recommended(workload))
+            }
+            view = contenders.gymnasium_view(stack, _recommended(workload), factory, n_envs)
+            runs[f"{_recommended(workload)}, as a Gymnasium VectorEnv"] = view
             if task and "envpool" not in absent:
                 runs["EnvPool (C++ environments)"] = contenders.envpool(stack, task, n_envs)
             rates = interleave(runs, report.rounds, report.seconds)
         report.table(f"{workload} x {n_envs}, no layers", "steps/s", rates)
-        auto, bare = rates["vecenv auto"], rates["bare loop, one core"]
+        auto, bare = rates[_recommended(workload)], rates["bare loop, one core"]
         faster = max((values for name, values in rates.items() if name.startswith("Gymnasium")), key=median)
-        report.target(f"{workload}: auto / Gymnasium's faster", ratio(auto, faster), 1)
+        report.target(f"{workload}: {_recommended(workload)} / Gymnasium's faster", ratio(auto, faster), 1)
         if workload == "CartPole":
             report.target("CartPole: DummyVecEnv / bare loop", ratio(rates["vecenv DummyVecEnv"], bare), 0.9)
         if workload in ("HalfCheetah", "Pong"):

@@ -95,6 +95,15 @@ def pong():
     return gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1), grayscale_newaxis=True)
 
 
+#: The same for `make_vec_env`, in the form in which "auto" can tell that it is ALE's own.
+PONG_BY_ID = (
+    "ale_py:ALE/Pong-v5",
+    {
+        "env_kwargs": {"frameskip": 1},
+        "wrapper_class": gym.wrappers.AtariPreprocessing,
+        "wrapper_kwargs": {"grayscale_newaxis": True},
+    },
+)
 #: Each workload's factory, its number of environments, and its name in EnvPool.
 WORKLOADS = {
     "CartPole": (partial(gym.make, "CartPole-v1"), 16, "CartPole-v1"),

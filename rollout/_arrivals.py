@@ -9,11 +9,10 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
+from vecenv._algorithms.episode_ends import check_evaluation_is_apart
 from vecenv._batches import by_key, copy_of, put, stack, take
 from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.serialize._checkpoint.replay_buffers import has_independent_rows
-from vecenv.wrappers._hooks.read_only import callbacks_in
-from vecenv.wrappers._layer import chain
 from vecenv.wrappers._vec_normalize import original_obs
 
 
@@ -99,12 +98,8 @@ class _RawView:
 def refuse_evaluation_on(venv: VecEnv | None, callback: Any) -> None:
     """Raise if a callback would play episodes on the training environment, which is never at rest."""
     outermost = CallbackList(callback) if isinstance(callback, list) else callback
-    for each in callbacks_in(outermost) if isinstance(outermost, BaseCallback) else ():
-        if isinstance(other := vars(each).get("eval_env"), VecEnv) and chain(other)[0] is chain(venv)[0]:
-            raise ValueError(
-                f"{type(each).__name__} cannot evaluate on the training environment, which has steps in flight. "
-                "Give it one of its own: make_eval_env(model)."
-            )
+    if venv and isinstance(outermost, BaseCallback):
+        check_evaluation_is_apart(outermost, venv)
 
 
 class ArrivalsMixin(OffPolicyAlgorithm):

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import stack, take
+from vecenv._engine import settings
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.description import Description
 from vecenv._engine.failures import Failure
@@ -185,6 +186,7 @@ class CollectorActor:
         if self._venv is None:
             self._state.prepare()
             self._state.register()
+            settings.apply(self._state.settings)
             REBUILDING.set(self._life > 0)
             venv = as_vec_env(cloudpickle.loads(self._venv_fn)(self._index))
             if not isinstance(venv, VecEnv):

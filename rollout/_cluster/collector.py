@@ -13,8 +13,8 @@ import cloudpickle
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from vecenv._engine.caller_state import CallerState
 from vecenv._engine.failures import Failure
+from vecenv._engine.ray.local_settings import state_for_actors
 from vecenv._engine.ray.session import RaySession
 from vecenv._engine.ray.supervisor import SupervisedActor
 from vecenv._engine.worker import WorkerLost
@@ -69,7 +69,7 @@ class Collectors(FragmentSource):
         #: How often each collector was replaced.
         self.restart_counts = [0] * n_collectors
         self._timeout, self._max_restarts, self._has_gpu = timeout or math.inf, max_restarts, num_gpus > 0
-        self._state, self._venv_fn = CallerState([]), cloudpickle.dumps(venv_fn)
+        self._state, self._venv_fn = state_for_actors([venv_fn]), cloudpickle.dumps(venv_fn)
         self._next_block = itertools.count()
         self._session = session = RaySession(address, num_cpus, num_gpus, resources, placement_timeout)
         self._finalizer = weakref.finalize(self, session.close)

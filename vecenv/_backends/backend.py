@@ -130,7 +130,7 @@ class Backend(CheckedVecEnv):
     def _checked(self, actions: Actions) -> Actions:
         """Return one action for each environment, or raise if a step cannot be taken now."""
         scheduler = self._scheduler
-        if self.closed or scheduler.expected or scheduler.out_of_step or scheduler.interrupted:
+        if self.closed or scheduler.expected or scheduler.out_of_step:
             self._check_can_step("step", scheduler.everyone)
         if type(actions) is np.ndarray and actions.ndim and len(actions) == self.num_envs:
             return actions
@@ -197,13 +197,9 @@ class Backend(CheckedVecEnv):
         return self._call(indices, Call(f"get_attr({attr_name!r})", calls.get_attr, (attr_name,)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        """Set the attribute on each environment's outermost wrapper."""
+        """Set the attribute where `get_attr` finds it. A new one goes on each environment's outermost wrapper."""
         call = Call(f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value), may_change=True)
-        if any(self._call(indices, call, replay_as=("set_attr", attr_name))):
-            self._warn_once(
-                f"set_attr({attr_name!r}, ...) set it on the outermost wrapper only, and the environment inside "
-                f'keeps using its own. To change that one, call env_method("set_wrapper_attr", {attr_name!r}, value).'
-            )
+        self._call(indices, call, replay_as=("set_attr", attr_name))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
@@ -236,12 +232,9 @@ class Backend(CheckedVecEnv):
         scheduler.check_alive(scheduler.workers)
         if scheduler.out_of_step:
             raise RuntimeError(
-                "An earlier step failed, or a reset did not finish, and its results are lost. "
+                "An earlier step or reset failed or was interrupted, and its results are lost. "
                 f"Call reset() before the next {method}()."
             )
-        if scheduler.interrupted:
-            scheduler.interrupted = False
-            warn("A step was interrupted and its results are lost, so some environments may be one step ahead.")
         self._check_idle(method, indices, scheduler.expected)
 
 

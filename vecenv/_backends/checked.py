@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from vecenv._errors import name_envs, warn
+from vecenv._errors import name_envs
 from vecenv._types import Actions
 
 NO_STEP_PENDING = "step_wait() was called with no step pending. Call step_async() first, or use step()."
@@ -20,7 +20,6 @@ class CheckedVecEnv(VecEnv):
     closed = False
     #: Whether `step_async` has been called, and `step_wait` not yet.
     waiting = False
-    _warned: frozenset[str] = frozenset()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -65,10 +64,5 @@ class CheckedVecEnv(VecEnv):
                 f"Got {count} actions for {len(indices)} environments: {name_envs(indices[count:])} would have none."
             )
         if count > len(indices):
-            self._warn_once(f"Got {count} actions for {len(indices)} environments. The extra actions are dropped.")
+            raise ValueError(f"Got {count} actions for {len(indices)} environments. Pass one for each.")
         return [actions[position] for position in range(len(indices))]
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned |= {message}
-            warn(message)

@@ -74,12 +74,13 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
             return result
         # The hot path, which goes round the scheduler's commands and replies.
         self.waiting, actions = False, self._checked(actions)
-        scheduler.interrupted = True
+        scheduler.out_of_step = True
+        scheduler.n_steps += 1
         infos, reset_infos, failures = self._shard.step(scheduler.everyone, actions)
         if reset_infos:
             for index, info in reset_infos.items():
                 scheduler.reset_infos[index] = info
-        scheduler.interrupted = False
+        scheduler.out_of_step = False
         if failures:
             scheduler.out_of_step = self.num_envs > 1
             raise failures[0].error

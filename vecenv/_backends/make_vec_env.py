@@ -1,5 +1,6 @@
 """One call from an environment's name to a vector environment."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,6 +25,17 @@ if TYPE_CHECKING:
 
     _VecEnv = TypeVar("_VecEnv", bound=VecEnv, default=Backend)
 
+#: The attribute of a backend that says how its first environment was built.
+RECIPE = "_vecenv_recipe"
+
+
+@dataclasses.dataclass
+class KeptRecipe:
+    recipe: Recipe | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return KeptRecipe, ()  # it often holds a lambda, which would keep the backend from being pickled
+
 
 def make_vec_env(
     env_id: str | Callable[..., gym.Env],
@@ -45,9 +57,9 @@ def make_vec_env(
     """Build `n_envs` monitored environments. The positional arguments are those of SB3's function.
 
     :param env_id: a Gymnasium id, or a factory. A factory with an `in_evaluation` parameter is given that.
-    :param env_kwargs: for the factory. Each environment gets a copy of its own.
+    :param env_kwargs: for the factory. Environments in this process share the objects in it, as in SB3.
     :param vec_env_cls: a backend (default `DummyVecEnv`), or "auto" for the one that should be fastest.
-        On Linux, "auto" times a few steps in a forked copy of environment 0. Name a backend to avoid that.
+        "auto" only ever gives workers to Gymnasium's and ALE's own environments.
         "envpool" uses EnvPool's own implementation of `env_id`, which takes no wrappers.
     :param in_evaluation: whether this is the evaluation environment of the recipe.
     :param train_wrappers: applied after `wrapper_class`, in order, unless `in_evaluation`.
@@ -73,14 +85,15 @@ def make_vec_env(
         )
     wrappers: list[tuple[Wrapper, dict[str, Any]]] = [(wrapper_class, wrapper_kwargs or {})] if wrapper_class else []
     wrappers += [(wrapper, {}) for wrapper in (eval_wrappers if in_evaluation else train_wrappers)]
-    env_fns = [
-        Recipe(
-            env_id, env_kwargs or {}, rank, seed, in_evaluation, Monitor, monitor_dir, monitor_kwargs or {}, wrappers
-        )
+    n_training_only = 0 if in_evaluation else len(train_wrappers)
+    logging = Monitor, monitor_dir, monitor_kwargs or {}
+    recipes = [
+        Recipe(env_id, env_kwargs or {}, rank, seed, in_evaluation, *logging, wrappers, n_training_only)
         for rank in range(start_index, start_index + n_envs)
     ]
-    venv = build(env_fns, **(vec_env_kwargs or {}))
+    venv = build(recipes, **(vec_env_kwargs or {}))
     venv.seed(seed)
+    setattr(venv, RECIPE, KeptRecipe(recipes[0]))
     return venv
 
 

@@ -26,7 +26,7 @@ class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
     :param max_restarts: failures in a row, of one environment, after which restarting ends in an error.
     :param restart_interval: seconds after which an environment is rebuilt, at the end of an episode.
     :param step_in_caller: step one more shard in this process instead of waiting. That is faster, but a
-        crash or hang in that shard is this process's own.
+        crash or hang in that shard is this process's own, and it alone shares objects with the script.
     """
 
     def __init__(
@@ -48,8 +48,7 @@ class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
         if step_in_caller and timeout is not None:
             raise ValueError("timeout cannot bound the shard that step_in_caller runs in this process. Drop one.")
         inline = InlineWorker(range(1), env_fns) if step_in_caller else None
-        # The caller's first environment may exist already, and no worker needs it: keep it from being pickled.
-        for_workers = [gym.Env, *env_fns[1:]] if step_in_caller else env_fns
+        for_workers = [gym.Env, *env_fns[1:]] if step_in_caller else env_fns  # the first need not be picklable
         self._start(
             len(env_fns),
             lambda: ProcessTransport(for_workers, start_method, timeout),

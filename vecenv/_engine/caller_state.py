@@ -10,9 +10,10 @@ import io
 import multiprocessing
 import os
 import pickle
+import pickletools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from multiprocessing import context, reduction
@@ -22,7 +23,9 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
+from vecenv._engine import settings
 from vecenv._engine.pickling import dump_command
+from vecenv._state.modules import own_modules
 from vecenv._types import EnvFn
 
 # Only these are imported once and shared by forking. A user's own module is imported by each worker,
@@ -33,15 +36,17 @@ _SHARING = ("multiprocessing.connection", "multiprocessing.heap", "multiprocessi
 
 
 class _RecordingPickler(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, modules: set[str], for_child: bool) -> None:
+    def __init__(self, stream: io.BytesIO, modules: set[str], own: Collection[str], for_child: bool) -> None:
         super().__init__(stream, 5)
-        self._modules = modules
+        self._modules, self._own = modules, own
         self._reducers = vars(reduction.ForkingPickler)["_extra_reducers"] if for_child else {}
 
     def reducer_override(self, obj: Any) -> Any:
         # A lambda or a local class travels by value, without the module that it was written in.
         if not (isinstance(obj, type | FunctionType) and "<" in obj.__qualname__):
             self._modules.add(_module_of(obj))
+        if isinstance(obj, FunctionType) and (obj.__module__ == "__main__" or "<" in obj.__qualname__):
+            self._modules.update(settings.imports_in(obj.__code__, obj.__globals__.get("__package__") or "", self._own))
         # Pipes and shared values stay shared. Not torch's tensors: it registers a way that moves them.
         reduce: Any = self._reducers.get(type(obj))
         # A ctypes value is shared only if `multiprocessing` allocated it.
@@ -62,12 +67,13 @@ def pickle_env_fns(env_fns: Sequence[EnvFn], modules: set[str], inherited: Any =
     :param inherited: for workers on this machine, which can share queues and locks with the caller.
     """
     pickles: dict[int, bytes] = {}
+    own = own_modules()
     for index, env_fn in enumerate(env_fns):
         if id(env_fn) not in pickles:
             stream = io.BytesIO()
             try:
                 context.set_spawning_popen(inherited)
-                _RecordingPickler(stream, modules, inherited is not None).dump(env_fn)
+                _RecordingPickler(stream, modules, own, inherited is not None).dump(env_fn)
             except Exception as error:
                 raise TypeError(
                     f"The env_fn of environment {index} cannot be pickled for its worker ({error}). Create that "
@@ -95,6 +101,19 @@ def _heavy_imports(modules: set[str]) -> list[str]:
     return sorted(heavy)
 
 
+def _modules_named_in(pickled: bytes) -> set[str]:
+    """The user's modules that a text such as "mysim:Task-v0" or "mysim.Task" would have imported."""
+    own = own_modules()
+    if not any(name.encode() in pickled for name in own):
+        return set()
+    texts = {text for _, text, _ in pickletools.genops(pickled) if type(text) is str}
+    found = {text.partition(":")[0] for text in texts if ":" in text}
+    for module, _, name in (text.rpartition(".") for text in texts):
+        if module in own and callable(vars(own[module]).get(name)):
+            found.add(module)
+    return found & own.keys()
+
+
 class CallerState:
     """Import paths, the Gymnasium registry and the pickled `env_fns`, as they are in the caller now."""
 
@@ -104,6 +123,8 @@ class CallerState:
         self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self.argv = list(sys.argv)
         self.authkey = bytes(multiprocessing.current_process().authkey)  # lets Manager proxies connect
+        #: What the script has set in the modules below, once a worker has compared them; see carrying.py.
+        self.settings = b""
         self.files = {
             name: file
             for name, module in list(sys.modules.items())
@@ -111,12 +132,15 @@ class CallerState:
         }
         self.specs = []
         distinct = set(self.env_fns)
-        for env_id, spec in gym.registry.items():
+        for env_id, spec in list(gym.registry.items()):  # pickling one may import a module that registers more
             with suppress(Exception):  # an entry that cannot be pickled is probably not the one in use
                 self.specs.append(dump_command(spec))
             if any(env_id.encode() in data for data in distinct):
                 entry = spec.entry_point
                 modules.add(entry.partition(":")[0] if isinstance(entry, str) else _module_of(entry))
+        modules |= _modules_named_in(self.env_fns[-1]) if self.env_fns else set()
+        self.watched = settings.watched_modules(modules)
+        self.used = self.watched & modules
         self.preload = _heavy_imports(modules)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,12 +159,13 @@ class CallerState:
                 importlib.import_module(name)
 
     def register(self) -> None:
-        """Register the caller's environments. This may import the user's modules."""
+        """Register the caller's environments. This imports the user's modules."""
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         for data in self.specs:
             with suppress(Exception):
                 spec = pickle.loads(data)
                 gym.registry[spec.id] = spec
+        settings.import_all(self.used, self.watched)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """As a last resort, import from where the caller did: its path may have changed since."""

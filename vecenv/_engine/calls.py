@@ -1,5 +1,6 @@
 """What `get_attr` and its kin run beside each environment."""
 
+import inspect
 from collections.abc import Callable
 from operator import is_
 from typing import Any
@@ -8,6 +9,8 @@ import gymnasium as gym
 
 from vecenv._engine import description
 from vecenv._engine.shard import Replacement
+
+_ABSENT = object()
 
 
 def describe(env: gym.Env) -> tuple[gym.Space, gym.Space, dict[str, Any], description.Description]:
@@ -26,11 +29,14 @@ def has_attr(env: gym.Env, name: str) -> bool:
     return True
 
 
-def set_attr(env: gym.Env, name: str, value: Any) -> bool:
-    """Set it on the outermost wrapper, as SB3 does. Return whether that only hides an inner attribute."""
-    hides = isinstance(env, gym.Wrapper) and not hasattr(type(env), name) and has_attr(env.env, name)
+def set_attr(env: gym.Env, name: str, value: Any) -> None:
+    """A wrapper that only passes the attribute on, by `__getattr__` or a read-only property, does not have it."""
+    for member in description.members_of(env):
+        found = inspect.getattr_static(member, name, _ABSENT)
+        passes_on = isinstance(member, gym.Wrapper) and isinstance(found, property) and found.fset is None
+        if found is not _ABSENT and not (passes_on and has_attr(member.env, name)):
+            return setattr(member, name, value)
     setattr(env, name, value)
-    return hides
 
 
 def env_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,16 +1,25 @@
 """What kind of environment this is: whether it may share a process, and whether it has old Gym's API."""
 
+import importlib.util
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import gymnasium as gym
 
 from vecenv._engine.failures import ContractError
+from vecenv._state.modules import is_own_module
 
 _KNOWN_ENVS = ("gymnasium.envs.", "ale_py.")
 # Once rl-zoo3 is imported, `gym.make` uses its `TimeLimit` for every environment.
 _KNOWN_WRAPPERS = ("gymnasium.wrappers.", "stable_baselines3.common.", "vecenv.", "rl_zoo3.gym_patches")
+_SELF_CONTAINED_WRAPPERS = (
+    *(f"gymnasium.wrappers.{name}" for name in ("atari_preprocessing", "common", "stateful_", "transform_")),
+    "stable_baselines3.common.atari_wrappers",
+    "vecenv.wrappers._hooks.count_frames",
+)
 _PORTING = (
     "Port it to Gymnasium's API, in which reset() returns (observation, info) and step() returns (observation, "
     "reward, terminated, truncated, info), or wrap it in shimmy.GymV21CompatibilityV0(env=env)."
@@ -26,6 +35,37 @@ def is_packable(env: gym.Env) -> bool:
             return False
         env = env.env
     return type(env).__module__.startswith(_KNOWN_ENVS)
+
+
+def is_known_task(source: object) -> bool:
+    """Whether the id or class is Gymnasium's or ALE's own, with none of its methods replaced. Nothing is built."""
+    if isinstance(source, str):
+        if source.startswith("ale_py:") and importlib.util.find_spec("ale_py"):
+            importlib.import_module("ale_py")  # which registers the games, as `gym.make` is about to have it do
+        spec = gym.registry.get(source.removeprefix("ale_py:"))
+        if spec is None or spec.additional_wrappers or spec.kwargs.get("render_mode") == "human":
+            return False
+        source = spec.entry_point
+    if isinstance(source, str):
+        module, _, name = source.partition(":")
+        if module not in sys.modules:  # so nothing in it has been replaced
+            return module.startswith(_KNOWN_ENVS)
+        source = getattr(sys.modules[module], name, None)
+    return _is_unchanged_class_of(source, _KNOWN_ENVS)
+
+
+def is_self_contained_wrapper(wrapper: object) -> bool:
+    """Whether it is a library's wrapper that writes no file and opens no window."""
+    return _is_unchanged_class_of(wrapper, _SELF_CONTAINED_WRAPPERS)
+
+
+def _is_unchanged_class_of(kind: object, modules: tuple[str, ...]) -> bool:
+    if not (isinstance(kind, type) and kind.__module__.startswith(modules)):
+        return False
+    members = [each for owner in (*kind.__mro__, sys.modules[kind.__module__]) for each in vars(owner).values()]
+    return not any(
+        isinstance(each, FunctionType) and is_own_module(each.__globals__.get("__name__")) for each in members
+    )
 
 
 def as_gymnasium(env: Any) -> gym.Env:

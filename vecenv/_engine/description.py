@@ -13,12 +13,22 @@ import numpy as np
 MADE_BY = "_vecenv_made_by"
 #: The attribute in which `make_vec_env` notes the plain arguments of a factory, and whether that was all of a class's.
 MADE_WITH = "_vecenv_made_with"
+#: The attribute with which `make_vec_env` marks a wrapper that only training has.
+TRAINING_ONLY = "_vecenv_training_only"
+
+_MONITORS = ("Monitor", "RecordEpisodeStatistics")
 _ADDED_BY_MAKE = ("PassiveEnvChecker", "OrderEnforcing", "RenderCollection", "HumanRendering")
-_WATCHING = ("Monitor", "RecordEpisodeStatistics", "RecordVideo", "CountFrames", "_FrameMeter", "HookedEnv")
+_WATCHING = (*_MONITORS, "RecordVideo", "CountFrames", "_FrameMeter", "HookedEnv", "Scored")
+_OPTIONAL = ("TimeLimit", "PatchedTimeLimit", "NormalizeReward")
 _LIBRARIES = ("gymnasium.", "stable_baselines3.", "vecenv.")
 
 
-class WrapperEntry(TypedDict):
+class _WrapperFacts(TypedDict, total=False):
+    #: Whether a policy is known to play right without it.
+    optional: bool
+
+
+class WrapperEntry(_WrapperFacts):
     #: "module:class".
     name: str
     #: Its arguments. None if they are not known, or are not plain data.
@@ -33,6 +43,10 @@ class _Factory(TypedDict, total=False):
     entry_point: str
     #: For a C++ engine: its `name`, its `options`, and for a game the arguments of `AtariWrapper`, as `atari`.
     engine: dict[str, Any]
+    #: How many of the wrappers lie beneath the monitor whose episodes training logs.
+    monitor: int
+    #: Only in memory: whether it has a further monitor that writes a file, which building it again would empty.
+    own_log: bool
 
 
 class Description(_Factory):
@@ -53,10 +67,23 @@ def members_of(env: gym.Env) -> list[Any]:
     return [env, *members_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
+def is_optional(kind: type) -> bool:
+    """Whether wrappers of this class are known to change neither observations nor actions."""
+    if issubclass(kind, gym.RewardWrapper):
+        return kind.step is gym.RewardWrapper.step and kind.reset is gym.Wrapper.reset
+    return kind.__module__.startswith((*_LIBRARIES, "rl_zoo3.")) and kind.__name__ in _OPTIONAL
+
+
+def _is_monitor(kind: type) -> bool:
+    return any(base.__name__ in _MONITORS and base.__module__.startswith(_LIBRARIES) for base in kind.__mro__)
+
+
 def describe(env: gym.Env) -> Description:
     wrappers: list[WrapperEntry] = []
     group_end = None
     limit: dict[str, Any] = {}
+    n_outside_monitor = None
+    logs = [each for each in members_of(env) if vars(each).get("results_writer") and MADE_BY not in vars(each)]
     while isinstance(env, gym.Wrapper):
         kind, state = type(env), vars(env)
         group_end = None if env is group_end else group_end
@@ -65,20 +92,27 @@ def describe(env: gym.Env) -> Description:
             _, kwargs, group_end = state[MADE_BY]
         else:
             kwargs = _arguments_taken(kind, kwargs)
+        if n_outside_monitor is None and _is_monitor(kind) and not implied:
+            n_outside_monitor = len(wrappers)
         if kind is gym.wrappers.TimeLimit and _is_bare(env.env):
             limit = kwargs or {}
         elif not (kind.__module__.startswith(_LIBRARIES) and kind.__name__ in _ADDED_BY_MAKE + _WATCHING):
-            wrappers.insert(0, {"name": class_name(kind), "kwargs": plain_arguments(kwargs), "implied": implied})
+            entry: WrapperEntry = {"name": class_name(kind), "kwargs": plain_arguments(kwargs), "implied": implied}
+            entry["optional"] = TRAINING_ONLY in state or is_optional(kind) or _is_monitor(kind)
+            wrappers.insert(0, entry)
         env = env.env
-    if not isinstance(spec := env.spec, gym.envs.registration.EnvSpec):
-        found: Description = {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
-        if MADE_WITH in vars(env):
-            found["arguments"], repeatable = vars(env)[MADE_WITH]
-            if repeatable:
-                found["entry_point"] = class_name(type(env))
-        return found
-    kwargs = {name: value for name, value in {**spec.kwargs, **limit}.items() if name != "render_mode"}
-    return {"id": spec.id, "module": type(env).__module__, "kwargs": plain_arguments(kwargs), "wrappers": wrappers}
+    found: Description = {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
+    found["monitor"] = len(wrappers) - (n_outside_monitor or 0)
+    if logs:
+        found["own_log"] = True
+    if isinstance(spec := env.spec, gym.envs.registration.EnvSpec):
+        kwargs = {name: value for name, value in {**spec.kwargs, **limit}.items() if name != "render_mode"}
+        found["id"], found["module"], found["kwargs"] = spec.id, type(env).__module__, plain_arguments(kwargs)
+    elif MADE_WITH in vars(env):
+        found["arguments"], repeatable = vars(env)[MADE_WITH]
+        if repeatable:
+            found["entry_point"] = class_name(type(env))
+    return found
 
 
 def _arguments_taken(kind: type[gym.Wrapper], recorded: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from vecenv._engine.carrying import carry_settings, check_late_imports
 from vecenv._engine.compatibility import is_packable
 from vecenv._engine.protocol import Build, Call
 from vecenv._engine.scheduler import Scheduler
@@ -52,7 +53,7 @@ def place(scheduler: Scheduler, n_workers: WorkerCount, inline: InlineWorker | N
     else:
         n_shards = max(transport.usable_cores(), 1 + bool(inline)) if known_only else int(n_workers) + bool(inline)
 
-    def build(ranges: Sequence[range], first: Worker | None) -> list[range]:
+    def launch(ranges: Sequence[range], first: Worker | None) -> list[Worker]:
         workers = [first] if first else []
         scheduler.workers += workers
         if transport:
@@ -61,12 +62,22 @@ def place(scheduler: Scheduler, n_workers: WorkerCount, inline: InlineWorker | N
             assert transport
             workers.append(transport.launch(indices))
             scheduler.workers.append(workers[-1])
+        return workers
+
+    def build(workers: list[Worker], ranges: Sequence[range]) -> list[range]:
         answers = scheduler.ask({worker: Build(indices, known_only) for worker, indices in zip(workers, ranges)})
         for worker, indices in zip(workers, ranges):
             worker.indices = indices[: answers[worker][0]]
         return [range(i, i + 1) for worker, indices in zip(workers, ranges) for i in indices[len(worker.indices) :]]
 
-    build(build(split(n_envs, n_shards), inline), None)
+    workers = launch(ranges := split(n_envs, n_shards), inline)
+    remote = workers[bool(inline) :]
+    state = transport.unsettled if transport and remote else None
+    compared = carry_settings(scheduler, remote, state) if state else []
+    left_over = build(workers, ranges)
+    build(launch(left_over, None), left_over)
+    if state:
+        check_late_imports(scheduler, remote, state, compared)
     scheduler.workers.sort(key=lambda worker: worker.indices.start)
     scheduler.owners = [worker for worker in scheduler.workers for _ in worker.indices]
     # Only known environments are pinned: a simulator's own processes would inherit it.

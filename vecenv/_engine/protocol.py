@@ -69,6 +69,15 @@ class Invoke(Command):
 
 
 @dataclass
+class InProcess(Command):
+    """`function(*args)`, once, in the shard's process."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    moment = "the carrying over of the script's settings"
+
+
+@dataclass
 class FollowSteps(Command):
     """From now on, run `call` after each step, and send its value along in the info."""
 

@@ -1,21 +1,21 @@
 """How `make_vec_env` builds one environment. This is what a worker unpickles, so it imports no torch."""
 
-import copy
 import dataclasses
 import inspect
 import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from vecenv._engine.compatibility import as_gymnasium
-from vecenv._engine.description import MADE_BY, MADE_WITH, plain_arguments
+from vecenv._engine.compatibility import as_gymnasium, is_known_task, is_self_contained_wrapper
+from vecenv._engine.description import MADE_BY, MADE_WITH, TRAINING_ONLY, members_of, plain_arguments
 from vecenv._engine.shard import REBUILDING
+from vecenv._state.kinds import PLAIN
 
 Wrapper = Callable[..., gym.Env]
 
@@ -33,27 +33,47 @@ class Recipe:
     monitor_dir: str | None
     monitor_kwargs: dict[str, Any]
     wrappers: Sequence[tuple[Wrapper, dict[str, Any]]]
+    #: How many of those, the last ones, are `train_wrappers`.
+    n_training_only: int = 0
+
+    def is_self_contained(self) -> bool:
+        """Whether it is known to give the same results in any process: none of it is the user's code, or can change."""
+        arguments = [self.env_kwargs, self.monitor_kwargs, *(kwargs for _, kwargs in self.wrappers)]
+        source = self.env_id
+        if isinstance(source, partial) and source.func is gym.make and len(source.args) == 1:
+            arguments.append(source.keywords)
+            source = source.args[0]
+        return (
+            is_known_task(source)
+            and all(kwargs.get("render_mode") != "human" for kwargs in arguments)
+            and all(is_self_contained_wrapper(wrapper) for wrapper, _ in self.wrappers)
+            and all(_is_constant(value) for kwargs in arguments for value in kwargs.values())
+        )
 
     def __call__(self) -> gym.Env:
         env = self._make()
         if self.seed is not None:
             env.action_space.seed(self.seed + self.rank)
-        env = self._monitored(env)
-        for wrapper, kwargs in self.wrappers:
-            inner, env = env, wrapper(env, **copy_config(kwargs))
+        inner, env = env, self._monitored(env)
+        setattr(env, MADE_BY, (self.monitor, {}, inner))  # `vars` would slow every later access to its attributes
+        for position, (wrapper, kwargs) in enumerate(self.wrappers):
+            inner, env = env, wrapper(env, **kwargs)
             if type(env) is wrapper:
                 vars(env)[MADE_BY] = wrapper, kwargs, inner
+            if position >= len(self.wrappers) - self.n_training_only:
+                for member in members_of(env)[: -len(members_of(inner))]:
+                    vars(member)[TRAINING_ONLY] = True
         return env
 
     def _make(self) -> gym.Env:
         if isinstance(self.env_id, str):
             try:
-                return gym.make(self.env_id, **{"render_mode": "rgb_array", **copy_config(self.env_kwargs)})
+                return gym.make(self.env_id, **{"render_mode": "rgb_array", **self.env_kwargs})
             except TypeError:
                 if "render_mode" in self.env_kwargs or _declares_render_mode(self.env_id):
                     raise  # a second try would run the constructor twice
-                return gym.make(self.env_id, **copy_config(self.env_kwargs))
-        kwargs = copy_config(self.env_kwargs)
+                return gym.make(self.env_id, **self.env_kwargs)
+        kwargs = dict(self.env_kwargs)
         with suppress(ValueError, TypeError):  # some callables have no signature
             if "in_evaluation" in inspect.signature(self.env_id).parameters:
                 kwargs.setdefault("in_evaluation", self.in_evaluation)
@@ -85,21 +105,7 @@ def _declares_render_mode(env_id: str) -> bool:
     return False
 
 
-def copy_config(config: Any) -> Any:
-    """Copy configuration data at every depth. Live objects in it, such as an opponent's model, stay shared."""
-    memo: dict[int, Any] = {}  # deepcopy returns what it finds here as it is
-    seen, queue = set(), [config]
-    while queue:
-        value = queue.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, dict):
-            queue += [*value, *value.values()]
-        elif isinstance(value, list | tuple | set):
-            queue += value
-        elif isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-            queue += getattr(value, "__dict__", {}).values()
-        elif not (type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject):
-            memo[id(value)] = value
-    return copy.deepcopy(config, memo)
+def _is_constant(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return type(value) in PLAIN or isinstance(value, np.generic | os.PathLike)

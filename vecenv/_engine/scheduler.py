@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from gymnasium import Space
 
 from vecenv._engine.failures import Failure
-from vecenv._engine.protocol import Build, Call, Command, Invoke, Reply, Reset, Restart, Step, StopAutoreset
+from vecenv._engine.protocol import Build, Call, Command, InProcess, Invoke, Reply, Reset, Restart, Step, StopAutoreset
 from vecenv._engine.restarts import Restarts
 from vecenv._engine.step_buffer import TRUNCATED, StepBuffer
 from vecenv._engine.worker import InlineWorker, Transport, Worker, WorkerLost, time_allowed
@@ -25,9 +25,6 @@ class Scheduler:
     """Gives each worker one command at a time, and files the replies."""
 
     buffer: StepBuffer
-    #: If the first shard is the caller's, this may be told what each step took, and would take without workers.
-    after_step: Callable[[float, float], None] | None = None
-    _sending = 0.0
 
     def __init__(self, transport: Transport | None, n_envs: int, timeout: float | None) -> None:
         self.transport = transport
@@ -39,8 +36,10 @@ class Scheduler:
         self.reset_infos: list[Info] = [{} for _ in self.everyone]
         #: Environments that have an action, and whose result the caller has not collected.
         self.expected: Collection[int] = ()
-        #: True after a step or reset that failed, and after a step that was interrupted, in turn.
-        self.out_of_step = self.interrupted = False
+        #: True after a step or a reset that failed or was interrupted, so that its results are lost.
+        self.out_of_step = False
+        #: How many whole steps have been begun, by anyone.
+        self.n_steps = 0
         #: The values of the call that followed the latest step; see `FollowSteps`.
         self.follow_ups: list[Any] | None = None
         self._pid = os.getpid()
@@ -61,6 +60,7 @@ class Scheduler:
 
     def step_async(self, actions: Actions) -> None:
         """Give every environment its action."""
+        self.n_steps += 1
         if self._held or self._dead:
             self.send(actions, self.everyone)
             return
@@ -71,21 +71,17 @@ class Scheduler:
                 first.submit(Step(first.indices, actions[: first.indices.stop]))
                 remote = remote[1:]
             if self.transport and remote:
-                start = time.perf_counter()
                 self.transport.start_step(remote, actions)
-                self._sending = time.perf_counter() - start
         except BaseException as error:
             self._abandon(error)
             raise
 
     def step_wait(self) -> list[Info]:
         """Wait for every environment, and return the infos. The rest is in `buffer`."""
-        times = self._settle_and_time() if self.after_step else self._settle(self.workers)  # type: ignore[func-returns-value]
+        self._settle(self.workers)
         results, self._results, self.expected = self._results, {}, ()
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
-        if self.after_step and times:
-            self.after_step(*times)
         return [results[index] for index in self.everyone]
 
     def send(self, actions: Actions, indices: Sequence[int]) -> None:
@@ -133,7 +129,7 @@ class Scheduler:
             {w: Reset(w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers},
         )
         self._held.clear()
-        self.out_of_step = self.interrupted = False
+        self.out_of_step = False
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
 
@@ -202,14 +198,6 @@ class Scheduler:
                         vars(worker.shard).pop("buffer", None)
         if failures:
             raise failures[0].error
-
-    def _settle_and_time(self) -> tuple[float, float]:
-        """The processor time of the caller's own shard shows what all the environments would take here."""
-        own, start, computed = self.workers[0], time.perf_counter(), time.thread_time()
-        self._settle([own])
-        computed = time.thread_time() - computed
-        self._settle(self.workers)
-        return time.perf_counter() - start + self._sending, computed * len(self.everyone) / len(own.indices)
 
     def _settle(self, workers: Collection[Worker]) -> None:
         """Wait until `workers` are idle."""
@@ -282,7 +270,9 @@ class Scheduler:
         """Deal with a worker that died, or else one that is late."""
         restarting = self.restarts is not None and self.restarts.on_failure
         advice = (
-            "" if restarting or isinstance(command, Build) else ' Pass on_failure="restart" to replace it and go on.'
+            ""
+            if restarting or isinstance(command, Build | InProcess)
+            else ' Pass on_failure="restart" to replace it and go on.'
         )
         who = f"The process running {name_envs(worker.indices)}"
         stack = worker.abort()
@@ -335,10 +325,8 @@ class Scheduler:
 
     def _abandon(self, cause: BaseException | None = None) -> None:
         """Forget the steps in flight after an error or interrupt. Their late replies are discarded."""
-        if self.expected and isinstance(cause, Exception):
-            self.out_of_step |= len(self.everyone) > 1
-        elif self.expected:
-            self.interrupted = True
+        if self.expected:  # an environment that is alone and raised has not moved
+            self.out_of_step |= len(self.everyone) > 1 or not isinstance(cause, Exception)
         self.expected = ()
         self._results.clear()
         self._queued.clear()

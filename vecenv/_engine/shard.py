@@ -19,6 +19,7 @@ from vecenv._engine.protocol import (
     Call,
     Command,
     FollowSteps,
+    InProcess,
     Invoke,
     Reply,
     Reset,
@@ -70,6 +71,11 @@ class Shard:
                 return self._restart(indices, seeds, replays)
             case Build(indices, known_only):
                 return self._build(indices, known_only)
+            case InProcess(indices, function, args):
+                try:
+                    return Reply([function(*args)], {}, [])
+                except Exception as error:
+                    return Reply([], {}, [Failure(indices[0], command.moment, error)])
             case StopAutoreset():
                 self._autoreset = False
             case FollowSteps(_, follow_up):

@@ -26,6 +26,15 @@ def _parts(space: spaces.Space) -> dict[Path, spaces.Space]:
     return {path[:1]: part_at(space, path[:1]) for path in found}
 
 
+def _is_image(part: spaces.Space) -> bool:
+    return (
+        isinstance(part, spaces.Box)
+        and part.dtype == np.uint8
+        and len(part.shape) > 1
+        and (part.high == 255).all().item()
+    )
+
+
 def _layout(space: spaces.Space, n_envs: int) -> list[tuple[tuple[int, ...], np.dtype]]:
     """Shapes and dtypes of the observation's parts, the rewards and the end flags."""
     parts = [
@@ -70,6 +79,8 @@ class StepBuffer:
             path if len(path) > 1 else next(iter(path), None): array for path, array, _ in self._targets
         }
         self._nested = space if any(len(path) > 1 for path, _, _ in self._targets) else None
+        #: For each image, whether it has had a value above 1.
+        self._images = {path: False for path, part in _parts(space).items() if _is_image(part)}
         self.shared = memory is not None
         self.is_tuple = isinstance(space, spaces.Tuple)
         #: The one observation array, or None for a Dict or Tuple.
@@ -105,10 +116,27 @@ class StepBuffer:
                 ) from None
             if shape is None:
                 array[index] = deepcopy(value)
-            elif type(value) is np.ndarray and value.shape == shape:
+                continue
+            if type(value) is not np.ndarray or value.shape != shape:
+                value = _conform(value, shape, path)
+            if value.dtype is array.dtype or array.dtype.kind == "f" or np.can_cast(value.dtype, array.dtype):
                 array[index] = value
             else:
-                array[index] = _conform(value, shape, path)
+                self._write_whole_numbers(array, index, value, path)
+
+    def _write_whole_numbers(self, array: np.ndarray, index: int, value: np.ndarray, path: Path) -> None:
+        """Raise if the dtype cannot hold `value`. Only an image that is seen to use 0 to 255 is rounded."""
+        with np.errstate(invalid="ignore"):
+            array[index] = value
+        if path in self._images and value.min() >= 0 and (brightest := value.max()) < 256:
+            self._images[path] |= bool(brightest > 1)
+            if self._images[path]:
+                return
+        if (changed := array[index] != value).any():
+            raise ContractError(
+                f"returned {value[changed].flat[0]} in {name_of('observation', path) if path else 'an observation'}, "
+                f"which its observation_space's dtype {array.dtype} cannot hold. Give the space a dtype that can."
+            )
 
     def read(self, indices: EnvIds | int | None = None) -> Observations:
         """Return the observations of `indices` (default: all; an int gives one) in fresh arrays."""

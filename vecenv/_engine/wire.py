@@ -4,11 +4,13 @@ import mmap
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium import Space
 
+from vecenv._engine import settings
 from vecenv._engine.failures import ContractError, Failure
 from vecenv._engine.pickling import dump_command, dump_reply, loads
 from vecenv._engine.protocol import Command, Invoke, Reply, Reset, Restart, Step
@@ -42,6 +44,8 @@ class Load(Command):
     """Take on environments. Unpickling imports their modules, which `timeout` does not count."""
 
     env_fns: Mapping[int, bytes]
+    #: What the script has set in those modules.
+    settings: bytes
 
 
 @dataclass
@@ -108,8 +112,10 @@ class Host:
                     actions = np.ndarray(shape, dtype, self.memory, offset)[indices[0] : indices[-1] + 1]
                     self._shared_message, self._shared_step = data, Step(indices, actions)
                     return self._repeat_step()
-                case Load(indices, env_fns):
+                case Load(indices, env_fns, packed):
                     self.shard.start = indices[0]
+                    self._env_fns.update(dict.fromkeys(env_fns, partial(_fail_again, packed)))
+                    settings.apply(packed)
                     self._env_fns.update({index: _load_env_fn(each) for index, each in env_fns.items()})
                 case Attach(_, space, n_envs, open_memory, prepare_process, mail):
                     self.memory, self.mail = open_memory() if open_memory else None, mail
@@ -155,6 +161,12 @@ class Host:
             reset_infos = {index: info for index, info in reset_infos.items() if index not in failed}
             packed = [entry for entry in packed if id(entry[0]) in kept]
             return dump_reply((values, reset_infos, failures, packed, exported if _picklable(exported) else None))
+
+
+def _fail_again(packed: bytes) -> NoReturn:
+    """Stands for each `env_fn` if the settings could not be made, since nobody waits for that reply."""
+    settings.apply(packed)
+    raise RuntimeError("What the script set in its modules could not be set in this worker.")
 
 
 def _load_env_fn(pickled: bytes) -> EnvFn:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium import Space
 
+from vecenv._engine.caller_state import CallerState
 from vecenv._engine.protocol import Build, Command, Reply, Restart, Step
 from vecenv._engine.shard import Shard
 from vecenv._engine.step_buffer import StepBuffer
@@ -75,6 +76,9 @@ class Worker(ABC):
 
 class Transport(ABC):
     """Starts and ends the workers of one vector environment."""
+
+    #: What the workers start from, if they have yet to compare their modules with the caller's.
+    unsettled: CallerState | None = None
 
     @abstractmethod
     def usable_cores(self) -> int:

@@ -3,7 +3,6 @@
 import copy
 import threading
 import time
-import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -133,8 +132,7 @@ def test_attributes_and_methods(backend):
         venv.get_attr("nope")
     with pytest.raises(IndexError, match="3 environments"):
         venv.get_attr("speed", 3)
-    with pytest.warns(UserWarning, match='env_method\\("set_wrapper_attr"'):
-        venv.set_attr("speed", 5)
+    venv.set_attr("speed", 5)
     assert venv.get_attr("speed") == [5, 5, 5]
     assert venv.step([0, 0, 0])[0].tolist() == [[1, 1, 1]] * 3  # before any reset, as SB3 allows
 
@@ -216,13 +214,9 @@ def test_a_wrong_number_of_actions(backend):
     venv = backend([Counter] * 2)
     with pytest.raises(ValueError, match="environment 1 would have none"):
         venv.step(ZEROS[:1])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results = [venv.step(np.zeros(3, int)) for _ in range(2)]
-    assert [str(warning.message) for warning in caught] == [
-        "Got 3 actions for 2 environments. The extra actions are dropped."
-    ]
-    assert results[1][0].tolist() == [[2, 2, 2]] * 2
+    with pytest.raises(ValueError, match="Got 3 actions for 2 environments"):
+        venv.step(np.zeros(3, int))
+    assert venv.step(ZEROS[:2])[0].tolist() == [[1, 1, 1]] * 2
 
 
 def test_the_same_values_in_another_form_are_accepted(backend):

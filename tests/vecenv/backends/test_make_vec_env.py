@@ -1,23 +1,17 @@
 import dataclasses
 import logging
-import mmap
-import os
-import socket
-import subprocess
-import time
-from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import vecenv
 from tests import envs
-from tests.conftest import linux_only
 from tests.envs import Counter
 from tests.oracle import assert_same, play
-from vecenv._backends.auto import choose
-from vecenv._backends.step_timing import StepCost, measure_step
-from vecenv._engine.isolation import run_isolated
+from vecenv._backends import auto
+from vecenv._backends.auto import best_worker_count
+from vecenv._backends.step_timing import StepCost
 
 
 class Remembering(Counter):
@@ -30,22 +24,50 @@ class Remembering(Counter):
         return np.float32([self.calls, self.np_random.random(), self.t])
 
 
-@pytest.mark.parametrize(("delay", "n_envs", "n_workers"), [(0, 1, 0), (0.003, 4, 3)])
-def test_auto_builds_nothing_extra_and_disturbs_nothing(delay, n_envs, n_workers, tmp_path, caplog):
+@pytest.mark.parametrize(("delay", "n_hints"), [(0, 0), (0.003, 1)])
+def test_auto_leaves_an_unknown_environment_here_and_names_workers_if_they_would_pay(delay, n_hints, tmp_path, recwarn):
     def logged():
         with open(tmp_path / "built", "a") as log:
             log.write("x")
         return Remembering(delay=delay)
 
+    with vecenv.make_vec_env(logged, 4, 0, vec_env_cls="auto") as venv:
+        assert type(venv) is vecenv.DummyVecEnv and venv.get_attr("calls") == [0] * 4
+        assert_same(play(venv, 45), play(vecenv.make_vec_env(Remembering, 4, 0), 45))
+    assert (tmp_path / "built").read_text() == "xxxx"
+    assert sum("SubprocVecEnv" in str(each.message) for each in recwarn) == n_hints
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    monkeypatch.setattr(auto, "best_worker_count", lambda *_: 1)
+
+
+def test_auto_times_a_known_environment_on_an_instance_of_its_own(slow_steps, tmp_path, caplog):
     caplog.set_level(logging.INFO, "vecenv")
     before = np.random.get_state()
-    with vecenv.make_vec_env(logged, n_envs, 0, monitor_dir=str(tmp_path), vec_env_cls="auto") as venv:
-        assert len(getattr(venv, "processes", [])) == n_workers
+    with vecenv.make_vec_env("CartPole-v1", 4, 0, monitor_dir=str(tmp_path), vec_env_cls="auto") as venv:
+        assert len(venv.processes) == 1 and venv.get_attr("total_steps") == [0] * 4
         assert len((tmp_path / "0.monitor.csv").read_text().splitlines()) == 2  # its header alone
-        assert_same(play(venv, 9), play(vecenv.make_vec_env(Remembering, n_envs, 0), 9))
-    assert (tmp_path / "built").read_text() == "x" * n_envs
     assert_same(np.random.get_state(), before)
-    assert f"auto: {type(venv).__name__}" in caplog.text
+    assert "auto: SubprocVecEnv" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"wrapper_class": gym.wrappers.TransformReward, "wrapper_kwargs": {"func": lambda reward: reward}},
+        {"wrapper_class": lambda env: env},
+        {"env_kwargs": {"g": np.array(9.8)}},
+    ],
+)
+def test_auto_gives_no_worker_to_a_known_environment_that_holds_something_of_the_scripts(options, slow_steps):
+    assert type(vecenv.make_vec_env("Pendulum-v1", 4, vec_env_cls="auto", **options)) is vecenv.DummyVecEnv
+
+
+def test_auto_gives_no_worker_to_a_known_environment_with_a_replaced_method(slow_steps, monkeypatch):
+    monkeypatch.setattr(gym.make("Pendulum-v1").unwrapped.__class__, "step", lambda *_: None)
+    assert type(vecenv.make_vec_env("Pendulum-v1", 4, vec_env_cls="auto")) is vecenv.DummyVecEnv
 
 
 @pytest.mark.quick
@@ -60,41 +82,19 @@ def test_auto_keeps_isolation_when_asked_for_it():
 
 
 @pytest.mark.parametrize(
-    ("n_envs", "cores", "cost", "known", "n_workers"),
+    ("n_envs", "cores", "cost", "n_workers"),
     [
-        (16, 2, StepCost(1e-6, 1), False, 0),
-        (2, 2, StepCost(8e-6, 1), True, 0),
-        (16, 2, StepCost(12e-6, 1), True, 0),
-        (64, 2, StepCost(12e-6, 1), True, 1),
-        (16, 2, StepCost(60e-6, 1), False, 1),
-        (16, 2, StepCost(60e-6, 1, 60e-6), False, 0),
-        (16, 1, StepCost(1e-3, 1), True, 0),
-        (16, 8, StepCost(2e-3, 1), True, 7),
-        (16, 8, StepCost(2e-3, 1), False, 15),
-        (16, 2, StepCost(2e-4, 0.1), False, 15),
-        (16, 2, None, False, 15),
-        (16, 4, None, True, 3),
+        (2, 2, StepCost(8e-6), 0),
+        (16, 2, StepCost(12e-6), 0),
+        (64, 2, StepCost(12e-6), 1),
+        (16, 2, StepCost(60e-6), 1),
+        (16, 2, StepCost(60e-6, 60e-6), 0),
+        (16, 1, StepCost(1e-3), 0),
+        (16, 8, StepCost(2e-3), 7),
     ],
 )
-def test_the_choice(n_envs, cores, cost, known, n_workers):
-    assert choose(n_envs, cores, cost, known, 1000)[0] == n_workers
-
-
-@linux_only
-def test_timing_a_step_cannot_reach_outside(tmp_path):
-    (tmp_path / "keep").touch()
-    ours, theirs = socket.socketpair()
-    with ours, theirs, mmap.mmap(-1, 8) as shared:
-        for reach in [
-            (tmp_path / "new").touch,
-            (tmp_path / "keep").unlink,
-            partial(ours.send, b"x"),
-            partial(shared.write, b"x"),
-        ]:
-            assert measure_step(Counter(edit=lambda _, result, reach=reach: (reach(), result)[1])) is None
-        ours.close()
-        assert (theirs.recv(1), shared[0], [path.name for path in tmp_path.iterdir()]) == (b"", 0, ["keep"])
-    assert measure_step(Counter()).seconds > 0
+def test_the_choice(n_envs, cores, cost, n_workers):
+    assert best_worker_count(n_envs, cores, cost, 1000) == n_workers
 
 
 @pytest.mark.parametrize("in_evaluation", [False, True])
@@ -104,8 +104,8 @@ def test_one_recipe_for_training_and_evaluation(in_evaluation):
         levels: list
 
     def factory(config, settings, opponent, in_evaluation):
-        env = Counter(config["inner"].pop("length") + settings.levels.pop())
-        env.told, env.opponent = in_evaluation, opponent
+        env = Counter(config["inner"]["length"] + settings.levels[0])
+        env.told, env.opponent, env.settings = in_evaluation, opponent, settings
         return env
 
     class Training(envs.Jittery):
@@ -126,22 +126,5 @@ def test_one_recipe_for_training_and_evaluation(in_evaluation):
     assert venv.get_attr("told") == venv.env_is_wrapped(Evaluation) == [in_evaluation] * 2
     assert venv.env_is_wrapped(Training) == [not in_evaluation] * 2
     assert (venv.get_attr("length"), kwargs["config"]) == ([4, 4], {"inner": {"length": 3}})
+    assert all(each is kwargs["settings"] for each in venv.get_attr("settings"))
     assert venv.get_attr("opponent") == [kwargs["opponent"]] * 2
-
-
-@linux_only
-def test_time_spent_waiting_for_a_core_does_not_count_against_an_isolated_function():
-    def starved():
-        end = time.monotonic() + 1.2
-        while time.monotonic() < end:
-            os.sched_yield()
-        return "done"
-
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        with subprocess.Popen(["timeout", "2", "sh", "-c", "while :; do :; done"]):
-            assert run_isolated(starved, seconds=1) == "done"
-    finally:
-        os.sched_setaffinity(0, cores)
-    assert run_isolated(lambda: time.sleep(60) or "done", seconds=1) is None

@@ -107,5 +107,8 @@ def test_training_goes_on_after_an_interrupt(backend, moment, library, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         model.learn(32)
     before = model.num_timesteps
-    with pytest.warns(UserWarning, match="A step was interrupted"):
-        assert model.learn(32, reset_num_timesteps=False).num_timesteps == before + 32
+    if library is not vecenv:  # vecenv's algorithms start new episodes by themselves
+        with pytest.raises(RuntimeError, match=r"was interrupted.*Call reset\(\)"):
+            model.learn(32, reset_num_timesteps=False)
+        model.set_env(model.get_env())
+    assert model.learn(32, reset_num_timesteps=False).num_timesteps == before + 32

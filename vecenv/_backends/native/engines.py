@@ -13,7 +13,6 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from vecenv._backends.gymnasium_vector_env import GymnasiumVectorEnv
 from vecenv._batches import copy_of, put, take
-from vecenv._errors import warn
 from vecenv._types import Actions, EnvIds, Info, Observations
 
 _RUNNING_TOTALS = ("episode_returns", "episode_lengths", "episode_start_times")
@@ -68,6 +67,8 @@ class Engine:
     steps_some = False
     #: For each environment, whether a wrapper of its own reports its episodes. Empty if that cannot be.
     monitored: Sequence[bool] = ()
+    #: And whether it is a game of which only single lives and clipped rewards can be seen, which are no episodes.
+    shows_only_lives: Sequence[bool] = ()
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
@@ -82,10 +83,7 @@ class Engine:
         if isinstance(base, vector.SyncVectorEnv | vector.AsyncVectorEnv):
             has = partial(base.call, "has_wrapper_attr")
             self.monitored = [any(pair) for pair in zip(has("get_episode_rewards"), has("return_queue"))]
-            if any(lives and not watched for lives, watched in zip(has("was_real_done"), self.monitored)):
-                warn(
-                    "Each life will be logged as an episode, with clipped rewards. Put a Monitor beneath AtariWrapper."
-                )
+            self.shows_only_lives = [lives and not seen for lives, seen in zip(has("was_real_done"), self.monitored)]
 
     def _reset_some(self, ended: np.ndarray) -> tuple[Observations, dict[str, Any]]:
         """Gymnasium's `RecordEpisodeStatistics` would forget the episodes of the others too."""

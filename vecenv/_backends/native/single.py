@@ -9,6 +9,10 @@ from vecenv._batches import take
 
 
 class SingleOfEngine(gym.Env):
+    """The engine resets by itself, and after a lost life goes on. A reset with no seed only shows where it then is."""
+
+    _latest: Any = None
+
     def __init__(self, venv: NativeVecEnv) -> None:
         self.venv, self.render_mode = venv, venv.render_mode
         self.observation_space, self.action_space = venv.observation_space, venv.action_space
@@ -16,10 +20,13 @@ class SingleOfEngine(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self.venv.seed(seed)
-        return take(self.venv.reset(), 0), self.venv.reset_infos[0]
+        if seed is not None or self._latest is None:
+            self._latest = self.venv.reset()
+        return take(self._latest, 0), self.venv.reset_infos[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observations, rewards, dones, [info] = self.venv.step([action])  # type: ignore[arg-type]
+        self._latest = observations
         truncated = info.pop("TimeLimit.truncated")
         observation = info.pop("terminal_observation") if dones[0] else take(observations, 0)
         return observation, float(rewards[0]), bool(dones[0]) and not truncated, truncated, info

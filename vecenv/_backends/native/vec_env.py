@@ -120,7 +120,8 @@ class NativeVecEnv(CheckedVecEnv):
         seconds = round(time.time() - self.t_start, 6)
         length = self._engine.length_of(int(self._lengths[index]), info)
         episode = {"r": round(float(self._returns[index]), 6), "l": length, "t": seconds}
-        if not (self._engine.monitored and self._engine.monitored[index]):  # a Monitor inside knows of whole games
+        engine = self._engine
+        if not (engine.monitored and (engine.monitored[index] or engine.shows_only_lives[index])):
             info.setdefault("episode", episode)
         self._returns[index] = self._lengths[index] = 0
         if self._writers:
@@ -193,7 +194,8 @@ class NativeVecEnv(CheckedVecEnv):
         base = self.envs.unwrapped
         inside = base.envs if isinstance(base, gym.vector.SyncVectorEnv) else None
         return [
-            wrapper_class is Monitor or bool(inside and calls.is_wrapped(inside[index], wrapper_class))
+            (wrapper_class is Monitor and not any(self._engine.shows_only_lives))
+            or bool(inside and calls.is_wrapped(inside[index], wrapper_class))
             for index in self._indices(indices)
         ]
 

@@ -68,19 +68,19 @@ class Launcher:
         self._template: _Template | None = None
         self.inherited = InheritedHandles()
         try:
-            self._state = None if start_method == "fork" else CallerState(env_fns, self.inherited)
+            self.state = None if start_method == "fork" else CallerState(env_fns, self.inherited)
         except BaseException:
             self.inherited.close()
             raise
         # On macOS, forking is unsafe once a library has used the system's frameworks.
-        if self._state and (start_method == "spawn" or not LINUX):
-            self._state.preload = []
+        if self.state and (start_method == "spawn" or not LINUX):
+            self.state.preload = []
 
     def pickled_env_fns(self, indices: range) -> dict[int, bytes]:
         """What the worker that was started last must be sent to build `indices`."""
         if sys.platform == "win32":  # there a handle is copied for one process, and can be taken only once
             return {index: pickle_env_fns([self._env_fns[index]], set(), self.inherited)[0] for index in indices}
-        return {index: self._state.env_fns[index] for index in indices} if self._state else {}
+        return {index: self.state.env_fns[index] for index in indices} if self.state else {}
 
     def start(self, sock: socket.socket) -> Process:
         """Start a worker that serves `sock`."""
@@ -91,7 +91,7 @@ class Launcher:
             self._end_template()
             ours, theirs = socket.socketpair()
             with theirs:
-                process = self._interpreter("template", theirs) if self._state else self._fork(ours, theirs)
+                process = self._interpreter("template", theirs) if self.state else self._fork(ours, theirs)
             self._template = _Template(ours, process)
         return self._template.start(sock)
 
@@ -106,14 +106,14 @@ class Launcher:
             self._template = None
 
     def _interpreter(self, role: str, sock: socket.socket) -> Process:
-        assert self._state
+        assert self.state
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         executable, environment = sys.executable, {**os.environ, **_thread_limits()}
         if sys.platform == "win32" and sys.executable != sys._base_executable:
             # A virtual environment's python.exe only starts the real one, which would have another pid.
             executable, environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable
         child = subprocess.Popen(
-            [executable, *flags, "-c", _BOOT, *self._state.path, str(Path(__file__).parents[3])],
+            [executable, *flags, "-c", _BOOT, *self.state.path, str(Path(__file__).parents[3])],
             stdin=subprocess.PIPE,
             env=environment,
             pass_fds=()
@@ -130,7 +130,7 @@ class Launcher:
             self.inherited.child_process, send_signal = int(child._handle), partial(_signal_on_windows, child, ours)
             weakref.finalize(child, ours.close).atexit = False
         with suppress(OSError), child.stdin:  # its death is reported when it is first asked something
-            pickle.dump((role, source, self._state), child.stdin)
+            pickle.dump((role, source, self.state), child.stdin)
         return Process(child.pid, child.poll, send_signal)
 
     def _fork(self, ours: socket.socket, theirs: socket.socket) -> Process:

@@ -56,6 +56,7 @@ class ProcessTransport(Transport):
         except BaseException:
             memory.close()
             raise
+        self.unsettled = launcher.state
         self._pool = Pool(launcher, memory, CLOSE_SECONDS if timeout is None else timeout)
 
     def usable_cores(self) -> int:

@@ -83,7 +83,12 @@ class ProcessWorker(Worker):
         self._number = self._answered = 0
         self._gone, self._checked, self.starting = False, 0.0, True
         self.send_encoded(pickle.dumps(self._identity))  # has no reply
-        self._send(Load(self.indices, self._pool.launcher.pickled_env_fns(self.indices)))
+        launcher = self._pool.launcher
+        self._send(
+            Load(
+                self.indices, launcher.pickled_env_fns(self.indices), launcher.state.settings if launcher.state else b""
+            )
+        )
 
     @property
     def unanswered(self) -> bool:
@@ -159,8 +164,8 @@ class ProcessWorker(Worker):
         self._start()
         if self._pool.pinning:
             self._pool.pinning.apply(self)
-        assert self.buffer
-        self.attach(self._space, self.buffer)
+        if self.buffer:
+            self.attach(self._space, self.buffer)
 
     def _send(self, command: Command) -> None:
         self._pool.check_sigterm()

@@ -13,6 +13,7 @@ from gymnasium import Space
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.protocol import Command, Reply
+from vecenv._engine.ray.local_settings import state_for_actors
 from vecenv._engine.ray.session import RaySession
 from vecenv._engine.ray.supervisor import SupervisedActor
 from vecenv._engine.step_buffer import StepBuffer
@@ -108,7 +109,7 @@ class ActorWorker(Worker, SupervisedActor):
     def _start(self) -> None:
         state = self._transport.state
         self.start(ShardActor, state)
-        self._send(Load(self.indices, {index: state.env_fns[index] for index in self.indices}))
+        self._send(Load(self.indices, {index: state.env_fns[index] for index in self.indices}, state.settings))
 
     def _send(self, command: Command) -> None:
         timeout = self._transport.timeout
@@ -124,7 +125,7 @@ class ActorTransport(Transport):
     """The actors of one `RayVecEnv`."""
 
     def __init__(self, env_fns: Sequence[EnvFn], timeout: float | None, make_session: Callable[[], RaySession]) -> None:
-        self.state = CallerState(env_fns)
+        self.state = state_for_actors(env_fns)
         self.timeout = timeout
         self.close_seconds = CLOSE_SECONDS if timeout is None else timeout
         self.workers: list[ActorWorker] = []

@@ -4,12 +4,12 @@ import atexit
 import logging
 import math
 import os
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
-from vecenv._errors import warn
 from vecenv._lazy import require
 
 #: The default for how long an actor may take to be placed and to start. A cloud needs minutes to add a node.
@@ -53,6 +53,8 @@ class RaySession:
 
     # The sessions that share a connection which vecenv made. The last to close ends it.
     _sharing: "set[RaySession]" = set()  # noqa: RUF012
+    # The address with which it was made.
+    _joined: str | None = None
 
     def __init__(
         self,
@@ -82,14 +84,26 @@ class RaySession:
                 with loopback_only():
                     self._ray.init(address="local", include_dashboard=False, logging_level="warning")
             self._sharing.add(self)
+            RaySession._joined = address
         else:
-            if address not in (None, "auto", connected := self._ray.get_runtime_context().gcs_address):
-                warn(
-                    f"This process is connected to the Ray at {connected} already, so address={address!r} is not used."
+            connected = self._ray.get_runtime_context().gcs_address
+            wanted = address or (os.environ.get("RAY_ADDRESS") if self._sharing else None)
+            if wanted and not (wanted == RaySession._joined or self._is_same_ray(wanted, connected)):
+                raise ValueError(
+                    f"This process is connected to the Ray at {connected} already, so it cannot use {wanted!r}. Close "
+                    "what uses that Ray, and call ray.shutdown(), or drop the address."
                 )
             if self._sharing:
                 self._sharing.add(self)
         atexit.register(self.close)  # runs before Ray's own handler, while the actors can still be reached
+
+    def _is_same_ray(self, wanted: str, connected: str) -> bool:
+        if wanted == "auto":  # any Ray but a private one of vecenv's
+            return not self._sharing or RaySession._joined is not None
+        (host, _, port), (actual_host, _, actual_port) = wanted.rpartition(":"), connected.rpartition(":")
+        with suppress(OSError):
+            return port == actual_port and socket.gethostbyname(host) in (actual_host, "127.0.0.1")
+        return False
 
     @property
     def ray(self) -> Any:

@@ -181,8 +181,6 @@ def test_a_vector_of_wrapped_games_logs_whole_games():
     assert (
         _episodes(vecenv.NativeVecEnv(SyncVectorEnv(env_fns)), 400) == _episodes(vecenv.DummyVecEnv(env_fns), 400) != []
     )
-    with pytest.warns(UserWarning, match="Each life will be logged"):
-        vecenv.NativeVecEnv(SyncVectorEnv([lambda: AtariWrapper(gym.make(PONG))]))
 
 
 def test_gymnasiums_statistics_survive_a_partial_reset():

@@ -334,6 +334,7 @@ def test_a_module_is_found_after_its_path_has_gone(tmp_path, monkeypatch):
         del gym.registry["Moved-v0"], sys.modules["moved_env"]
 
 
+@pytest.mark.extended
 @pytest.mark.skipif("VECENV_LEGACY_GYM" not in os.environ, reason="VECENV_LEGACY_GYM names no folder with legacy Gym")
 def test_a_legacy_gym_env_works_through_shimmy(tmp_path):
     code = """

@@ -1,0 +1,242 @@
+"""Reads what one object holds, entry by entry, and writes an entry back, so that all who hold the object see it."""
+
+import array
+import functools
+import gc
+import io
+import random
+import types
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, slots_of
+from vecenv._state.modules import is_own_module, loaded_classes, module_of
+
+#: The name of an attribute, or `(key,)` for an item of a dict, or one of the two names below.
+Entry: TypeAlias = str | tuple[Any]
+Contents: TypeAlias = dict[Entry, Any]
+#: The elements of a container; the values of an array or a tensor, or the state of a generator.
+ITEMS, STATE = "[items]", "[state]"
+GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
+#: With this class attribute, one of vecenv's classes says under which lasting name each of its private attributes is
+#: saved. None leaves the attribute out.
+SAVED_AS = "_SAVED_AS"
+
+
+def is_tensor(value: object) -> bool:
+    return issubclass(type(value), loaded_classes("torch.Tensor"))
+
+
+def is_mujoco(value: object) -> bool:
+    return issubclass(type(value), loaded_classes(*MUJOCO))
+
+
+def is_plain_key(key: object) -> bool:
+    """Whether it is spelled the same in every process."""
+    if type(key) is tuple:
+        return all(map(is_plain_key, key))
+    return type(key) in PLAIN or isinstance(key, np.integer | np.str_)
+
+
+def is_view(value: np.ndarray) -> bool:
+    """Whether its values are those of another array."""
+    return type(value.base) is np.ndarray and not value.dtype.hasobject and not value.base.dtype.hasobject
+
+
+@functools.lru_cache(4096)
+def saved_names(kind: type) -> dict[str, str | None]:
+    return {name: saved for base in kind.__mro__[::-1] for name, saved in vars(base).get(SAVED_AS, {}).items()}
+
+
+def read(value: Any) -> Contents:
+    """Return the contents of a fillable object. Nothing is copied deeply."""
+    if isinstance(value, type):
+        return {name: each for name, each in vars(value).items() if _is_class_state(name, each)}
+    if type(value) is types.FunctionType:
+        cells: Contents = {f"<{name}>": cell for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ())}
+        defaults: Contents = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+        return {**cells, **defaults, **_attributes(value)}
+    if type(value) is types.CellType:
+        with suppress(ValueError):  # not assigned yet
+            return {"cell_contents": value.cell_contents}
+        return {}
+    if type(value) is CACHED_FUNCTION:
+        return _cache_contents(value)
+    if is_mujoco(value):
+        kinds = np.ndarray | float | (int if type(value).__name__ == "MjOption" else float)
+        fields = ((name, getattr(value, name, None)) for name in dir(value) if not name.startswith("_"))
+        return {name: field for name, field in fields if isinstance(field, kinds) or name == "opt"}
+    return {**_elements(value), **_attributes(value)}
+
+
+def _is_class_state(name: str, attribute: object) -> bool:
+    if name.startswith("__") and name.endswith("__"):
+        return isinstance(attribute, types.FunctionType)
+    return not (name.startswith("_abc_") or isinstance(attribute, types.MemberDescriptorType))
+
+
+def _cache_contents(function: Any) -> Contents:
+    """Python shows a cache's results only to its garbage collector. An unbounded one has them in a plain dict."""
+    found: Contents = {"__wrapped__": function.__wrapped__}
+    held = [each for each in gc.get_referents(function) if each is not vars(function)]
+    if function.cache_info().maxsize is None:
+        return found | {"<cache>": tuple(each for each in held if type(each) is dict)}
+    own = [each for each in held if is_own_module(module_of(type(each))) or isinstance(each, GENERATORS)]
+    return found | {"<results>": tuple(own)}
+
+
+def _elements(value: Any) -> Contents:
+    if isinstance(value, dict):
+        items = list(value.items())
+        return {(key,): item for key, item in items} if all(map(is_plain_key, value)) else {ITEMS: tuple(items)}
+    if isinstance(value, list | deque | set):
+        return {ITEMS: frozenset(value) if isinstance(value, set) else tuple(value)}
+    if isinstance(value, np.ndarray):
+        if value.dtype.hasobject and not value.dtype.names:
+            return {ITEMS: tuple(value.flat)}
+        return {"<base>": value.base} if is_view(value) else {STATE: value}
+    if isinstance(value, bytearray | array.array):
+        return {STATE: bytes(value)}
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return {} if value.closed else {STATE: (value.getvalue(), value.tell())}
+    if isinstance(value, np.random.Generator):
+        return {"<bit_generator>": value.bit_generator}
+    if isinstance(value, np.random.BitGenerator):
+        return {STATE: value.state, "<seed_seq>": value.seed_seq}
+    if isinstance(value, np.random.SeedSequence):
+        return {STATE: value.state}
+    if issubclass(type(value), (np.random.RandomState, *loaded_classes("torch.Generator"))):
+        return {STATE: value.get_state()}
+    if isinstance(value, random.Random):
+        return {STATE: value.getstate()}
+    if is_tensor(value):
+        return {STATE: value.detach(), "grad": value.grad if value.is_leaf else None}
+    return {}
+
+
+def _attributes(value: object) -> Contents:
+    kind: Any = type(value)
+    found: Contents = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name, slot in slots_of(kind).items():
+        with suppress(AttributeError):  # not assigned
+            found[name] = slot.__get__(value)
+    for name, saved in saved_names(kind).items():
+        if saved and isinstance(getattr(kind, name, None), property):
+            found[saved] = getattr(value, name)
+        elif name in found:
+            found |= {saved: found[name]} if saved else {}
+            del found[name]
+    return found
+
+
+def is_writable(entry: Entry) -> bool:
+    """A name in angle brackets only leads to another object."""
+    return not (isinstance(entry, str) and entry.startswith("<"))
+
+
+def _attribute_of(kind: Any, entry: str) -> str:
+    return next((name for name, saved in saved_names(kind).items() if saved == entry), entry)
+
+
+def write(target: Any, entry: Entry, value: Any) -> None:
+    """Put back one entry of what `read` returned."""
+    if isinstance(entry, tuple):
+        target[entry[0]] = value
+    elif entry == ITEMS:
+        _write_items(target, value)
+    elif entry == STATE:
+        _write_state(target, value)
+    elif is_mujoco(target) and isinstance(value, np.ndarray):
+        field = getattr(target, entry)
+        if field.shape == value.shape and field.flags.writeable:  # the rest is scratch space of a step
+            field[...] = value
+    elif isinstance(target, type | types.FunctionType | types.CellType) or is_tensor(target) or is_mujoco(target):
+        setattr(target, entry, value)
+    elif (name := _attribute_of(type(target), entry)) != entry or name in slots_of(target.__class__):
+        object.__setattr__(target, name, value)
+    else:
+        vars(target)[entry] = value
+
+
+def delete(target: Any, entry: Entry) -> None:
+    if isinstance(entry, tuple):
+        target.pop(entry[0], None)
+    elif entry in read(target) and entry not in (ITEMS, STATE):
+        (delattr if isinstance(target, type) else object.__delattr__)(target, _attribute_of(type(target), entry))
+
+
+def _write_items(target: Any, items: Any) -> None:
+    if isinstance(target, np.ndarray):
+        for position, item in zip(np.ndindex(target.shape), items, strict=True):
+            target[position] = item
+        return
+    target.clear()
+    if isinstance(target, dict | set):
+        target.update(dict(items) if isinstance(target, dict) else items)
+    else:
+        target.extend(items)
+
+
+def _write_state(target: Any, state: Any) -> None:
+    if isinstance(target, np.ndarray):
+        if target.shape != state.shape:
+            raise ValueError(f"it had the shape {state.shape}, and has {target.shape}")
+        if target.flags.writeable:
+            target[...] = state
+    elif isinstance(target, bytearray | array.array):
+        target[:] = state if isinstance(target, bytearray) else array.array(target.typecode, state)
+    elif isinstance(target, io.BytesIO | io.StringIO):
+        target.seek(0)
+        target.truncate()
+        target.write(state[0])
+        target.seek(state[1])
+    elif isinstance(target, np.random.BitGenerator):
+        target.state = state
+    elif isinstance(target, np.random.SeedSequence):
+        np.random.SeedSequence.__init__(target, **state)
+    elif isinstance(target, random.Random):
+        target.setstate(state)
+    elif not is_tensor(target):
+        target.set_state(state)
+    elif (target.shape, target.dtype) == (state.shape, state.dtype):
+        target.data.copy_(state)
+    else:
+        target.data = state.to(target.device)
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    """Return what a compound object holds."""
+    if isinstance(value, tuple | frozenset):
+        return tuple(value)
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    if isinstance(value, functools.cached_property):
+        return (value.func,)
+    if isinstance(value, types.MappingProxyType):
+        return tuple(gc.get_referents(value))
+    return value.__self__, value.__name__
+
+
+def spelled(entry: Entry) -> str:
+    """Return the entry as the end of a path: ".level" or "['level']"."""
+    if isinstance(entry, tuple):
+        return f"[{entry[0].item() if isinstance(entry[0], np.generic) else entry[0]!r}]"
+    return "" if entry in (ITEMS, STATE, "cell_contents") else f".{entry.strip('<>')}"
+
+
+def code_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield `code`, and that of every function and class inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_in(constant)

@@ -1,0 +1,69 @@
+"""The objects that one object holds, and which of them are a library's connection to the outside."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from vecenv._state import contents
+from vecenv._state.kinds import CONTAINERS, PLAIN, Kind, kind_of
+from vecenv._state.modules import is_own_module, loaded_classes, module_of, package_of
+
+#: The elements of a longer container count as its value, and are not looked at one by one.
+MAX_ELEMENTS = 2000
+_HOLDERS = "gymnasium.Env", "torch.nn.Module", "argparse.Namespace", "types.SimpleNamespace", "collections.UserDict"
+_SCAN_LIMIT = 2000
+
+
+def children(holder: object, held: contents.Contents) -> Iterator[tuple[str, Any]]:
+    """Yield the objects in `held` that may have state, each with the end of its path, such as ".pool[3]"."""
+    if len(held) > MAX_ELEMENTS:
+        return
+    in_native_memory = contents.is_mujoco(holder)  # of which each access makes a new array
+    for entry, value in held.items():
+        if entry != contents.STATE and type(value) not in PLAIN and (entry == "opt" or not in_native_memory):
+            yield from _unpacked(contents.spelled(entry), value)
+
+
+def _unpacked(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    kind = kind_of(value)
+    if kind is Kind.COMPOUND:
+        # The members of a set have no order, and so no path.
+        parts = () if isinstance(value, frozenset) else contents.parts_of(value)
+        for position, part in enumerate(parts if len(parts) <= MAX_ELEMENTS else ()):
+            if type(part) not in PLAIN:
+                yield from _unpacked(f"{path}[{position}]", part)
+    elif kind is not Kind.CONSTANT:
+        yield path, value
+
+
+def is_library_object(value: object) -> bool:
+    """Whether its attributes are a library's business. A user's data may be in any other object."""
+    kind = type(value)
+    ours = package_of(module_of(kind)) in (
+        "builtins",
+        "numpy",
+        "functools",
+        "stable_baselines3",
+        "sb3_contrib",
+        "vecenv",
+    )
+    if ours or kind in CONTAINERS or is_own_module(module_of(kind)) or isinstance(value, type):
+        return False
+    return not (issubclass(kind, loaded_classes(*_HOLDERS)) or contents.is_tensor(value) or contents.is_mujoco(value))
+
+
+def is_client(value: object) -> bool:
+    """Whether it is a library's object around a handle, such as a tracker's run. It then counts as a handle itself."""
+    if not is_library_object(value):
+        return False
+    queue, seen = deque([value]), {id(value)}
+    while queue and len(seen) < _SCAN_LIMIT:
+        holder = queue.popleft()
+        held = contents.read(holder) if kind_of(holder) is Kind.FILLABLE else getattr(holder, "__dict__", {})
+        for _, child in children(holder, dict(held)):
+            if kind_of(child) is Kind.HANDLE:
+                return True
+            if id(child) not in seen and (type(child) in CONTAINERS or is_library_object(child)):
+                seen.add(id(child))
+                queue.append(child)
+    return False
