@@ -43,6 +43,20 @@ def put(batch: Observations, rows: EnvSelection | int | slice, values: Observati
     map_arrays(lambda array, value: array.__setitem__(rows, value), batch, values)
 
 
+def are_equal(first: Observations, second: Observations) -> bool:
+    """Whether two batches have the same bytes."""
+    if isinstance(first, dict):
+        return (
+            isinstance(second, dict)
+            and list(first) == list(second)
+            and are_equal(*(tuple(each.values()) for each in (first, second)))
+        )
+    if isinstance(first, tuple):
+        return isinstance(second, tuple) and len(first) == len(second) and all(map(are_equal, first, second))
+    first, second = np.asarray(first), np.asarray(second)
+    return (first.shape, first.dtype) == (second.shape, second.dtype) and first.tobytes() == second.tobytes()
+
+
 def copy_of(batch: Observations) -> Observations:
     """Return the same values in fresh arrays."""
     return map_arrays(np.array, batch)

@@ -13,7 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from vecenv._backends.backend import Backend
 from vecenv._backends.native.vec_env import as_vec_env
-from vecenv._batches import stack, take
+from vecenv._batches import are_equal, stack, take
+from vecenv._engine.snapshots import snapshot
 from vecenv._types import Actions, EnvIds, Info, Observations, RecvReturn, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind, is_passable
 from vecenv.wrappers._transforms.base import Terminals
@@ -65,6 +66,8 @@ class Layer(VecEnvWrapper):
     The arguments are those of SB3's `VecEnvWrapper`: `venv`, and the spaces if the layer changes them.
     """
 
+    _changed_observations = False
+
     def __init__(self, venv: VecEnv, observation_space: Space | None = None, action_space: Space | None = None) -> None:
         VecEnvWrapper.__init__(self, as_vec_env(venv), observation_space, action_space)
 
@@ -103,7 +106,17 @@ class Layer(VecEnvWrapper):
     def step_wait(self) -> tuple[Observations, np.ndarray, np.ndarray, list[Info]]:
         """Finish the step, and return its observations, rewards, dones and infos."""
         step = self.venv.step_wait()
-        return self._usual_step(*step) or self.transform_step(StepBatch(*step), all_envs(self.num_envs))[:]
+        return self._usual_step(*step) or self._watched_step(StepBatch(*step), all_envs(self.num_envs))[:]
+
+    def _watched_step(self, step: StepBatch, env_ids: EnvIds) -> StepBatch:
+        """A checkpoint must know whether the user's `transform_step` has ever changed an observation."""
+        if self._changed_observations or type(self) in KINDS:
+            return self.transform_step(step, env_ids)
+        before = snapshot(step.observations)
+        step = self.transform_step(step, env_ids)
+        if not are_equal(before, step.observations):
+            self._changed_observations = True
+        return step
 
     def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
         """Do what `transform_step` does to a whole step, in less time. Or change nothing and return None."""
@@ -121,7 +134,7 @@ class Layer(VecEnvWrapper):
     def recv(self, min_ready: int = 1, *, timeout: float | None = None) -> RecvReturn:
         """Return the steps that are ready, transformed; see the backend's `recv`."""
         *step, env_ids = recv(self.venv, min_ready, timeout)
-        return *self.transform_step(StepBatch._make(step), env_ids), env_ids
+        return *self._watched_step(StepBatch._make(step), env_ids), env_ids
 
     if not TYPE_CHECKING:
 

@@ -1,15 +1,16 @@
 """The layer that lets SB3 train on any fixed-size space."""
 
+from functools import cache
 from typing import Any
 
 from gymnasium import Space
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._types import Actions, EnvIds, Observations, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, terminals_of
-from vecenv.wrappers._transforms.flatten import FlatActions, FlatObservations, Flatten
+from vecenv.wrappers._transforms.flatten import ENCODING, FlatActions, FlatObservations, Flatten
 
 
 class VecFlattenSpaces(Layer):
@@ -18,14 +19,17 @@ class VecFlattenSpaces(Layer):
     Nested observations become one flat `Dict`, with keys such as "arm/position". Actions become a `MultiDiscrete` if
     all their parts are discrete, and otherwise a `Box`. A space that SB3 takes passes through untouched.
 
+    :param encoding: 1 gives the spaces of vecenv 0.1, for a model that was trained on those. A checkpoint records it.
     :raises ValueError: if a part has no fixed size. The message gives its path.
     """
 
-    def __init__(self, venv: VecEnv) -> None:
-        venv, self._flatten = as_vec_env(venv), Flatten()
-        self._flatten.observations = observations = FlatObservations(venv.observation_space)
-        self._flatten.actions = actions = FlatActions(venv.action_space)
+    def __init__(self, venv: VecEnv, *, encoding: int = ENCODING) -> None:
+        venv, self._flatten = as_vec_env(venv), Flatten(encoding)
+        self._flatten.observations = observations = FlatObservations(venv.observation_space, encoding)
+        self._flatten.actions = actions = FlatActions(venv.action_space, encoding)
         super().__init__(venv, observations.space, actions.space)
+        if observations.transposes:
+            self.__class__ = _as_transposer(type(self))
 
     def transform_observations(self, observations: Observations, env_ids: EnvIds) -> Observations:
         """Return the batch in the flat space."""
@@ -41,9 +45,18 @@ class VecFlattenSpaces(Layer):
             return step._replace(observations=self._flatten.step(step.observations, [], [], terminals))
 
 
+@cache
+def _as_transposer(kind: type) -> type:
+    """SB3 leaves images as they are only if one of the layers is a `VecTransposeImage`."""
+    both = type(kind.__name__, (kind, VecTransposeImage), {"skip": True, "__module__": kind.__module__})
+    if kind in KINDS:
+        KINDS[both] = KINDS[kind]._replace(build=None)
+    return both
+
+
 def own_action_space(members: list[Any]) -> Space:
     """Return the actions beneath the `VecFlattenSpaces` among a backend and its layers, or else the outermost ones."""
     return next((flatten.actions.source for each in members if (flatten := Flatten.of(each))), members[-1].action_space)
 
 
-KINDS[VecFlattenSpaces] = Kind(Flatten, lambda venv, _: VecFlattenSpaces(venv))
+KINDS[VecFlattenSpaces] = Kind(Flatten, lambda venv, t: VecFlattenSpaces(venv, encoding=t.encoding))

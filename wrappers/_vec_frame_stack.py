@@ -9,7 +9,6 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 
 from vecenv._backends.native.vec_env import as_vec_env
-from vecenv._errors import warn
 from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, terminals_of
@@ -66,10 +65,12 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
         self._stack = cast(FrameStack, FrameStack.of(self))
         self._history = self._stack.initial_state(venv.observation_space, self.num_envs)
         expose_stacks(self)
-        if dtype := rounding_dtype(sb3.unwrap_vec_normalize(venv), self):
-            warn(
-                f"VecFrameStack rounds the normalized observations to {dtype}, the dtype of their space, as SB3 "
-                "does. Put VecNormalize outside the stack, or give the space a float dtype."
+        # vecenv's normalizer only has such a space if it was loaded for a model that was trained on rounded stacks.
+        normalizer = sb3.unwrap_vec_normalize(venv)
+        if (dtype := rounding_dtype(normalizer, self)) and not isinstance(normalizer, Layer):
+            raise ValueError(
+                f"VecFrameStack would round the normalized observations to {dtype}, the dtype that SB3's VecNormalize "
+                "gives their space. Use vecenv.VecNormalize."
             )
 
     def reset(self) -> Observations:
@@ -99,9 +100,10 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
         if not (starts := np.asarray(step.dones).nonzero()[0].tolist()):
             return StepBatch(self._stack.step(step.observations, self._history, starts, {}, rows), *step[1:])
         with terminals_of(step) as terminals:
-            if len(terminals) < len(starts):
-                warn(
-                    "VecFrameStack got an episode's end without info['terminal_observation'], so it cannot stack that."
+            if any(row not in terminals and step.infos[row].get("TimeLimit.truncated") for row in starts):
+                raise ValueError(
+                    "An episode was cut off without info['terminal_observation'], from which its value is learnt. "
+                    "Have the vector environment or the layer beneath VecFrameStack put it there."
                 )
             return StepBatch(self._stack.step(step.observations, self._history, starts, terminals, rows), *step[1:])
 

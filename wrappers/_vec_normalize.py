@@ -15,7 +15,6 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
-from vecenv._errors import warn
 from vecenv._files import as_path
 from vecenv._types import Actions, EnvIds, EnvSelection, Info, Key, Observations, PathLike, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
@@ -25,7 +24,7 @@ from vecenv.wrappers._replay_view import ReplayView, view_from
 from vecenv.wrappers._statistics import files
 from vecenv.wrappers._transforms import moments
 from vecenv.wrappers._transforms.flatten import ADVICE, Flatten
-from vecenv.wrappers._transforms.normalize import Normalize
+from vecenv.wrappers._transforms.normalize import Normalize, with_float_parts
 from vecenv.wrappers._transforms.stack import space_parts
 
 RewardFn = Callable[[Observations, Actions, Observations, np.ndarray], np.ndarray]
@@ -37,7 +36,7 @@ _STEP_METHODS = frozenset({"transform_step", "normalize_obs", "normalize_reward"
 class VecNormalize(Layer, sb3.VecNormalize):
     """Normalizes observations and rewards by running statistics. The positional arguments are SB3's.
 
-    The discrete parts of a `Dict` are left as they are.
+    The discrete parts of a `Dict` are left as they are. A `Box` of whole numbers becomes one of float32.
 
     :param on_nonfinite: what to do while training when an observation or reward is NaN or infinite.
         "raise" raises before the statistics change. "skip" warns, leaves that row out of the statistics,
@@ -79,6 +78,9 @@ class VecNormalize(Layer, sb3.VecNormalize):
         finally:
             if isinstance(space, spaces.Dict):
                 venv.observation_space = space
+        self.observation_space = with_float_parts(
+            self.observation_space, files.observation_statistics(vars(self)), clip_obs
+        )
         self.on_nonfinite = on_nonfinite
 
     def __getstate__(self) -> dict[str, Any]:
@@ -268,14 +270,14 @@ class VecNormalize(Layer, sb3.VecNormalize):
     def load(load_path: PathLike, venv: sb3.VecEnv) -> "VecNormalize":
         """Wrap `venv` in the saved layer. No code in the file is run.
 
-        :raises ValueError: if the file is damaged, or its statistics do not fit `venv`.
+        :raises ValueError: if the file is damaged, or `venv` does not fit its statistics or is normalized already.
         """
         venv = as_vec_env(venv)
         kind, state = files.read_normalizer(as_path(load_path))
         if state.get("norm_obs") and is_normalized(venv):
-            warn(
-                f"{load_path} is being loaded around an environment that is already normalized, so observations "
-                "will be normalized twice. Pass the environment without its VecNormalize."
+            raise ValueError(
+                f"{load_path} would normalize observations twice, as venv is already normalized. Pass the environment "
+                "without its VecNormalize."
             )
         return attach(state, venv, load_path, VecNormalize if kind is sb3.VecNormalize else kind)
 
@@ -324,7 +326,13 @@ def original_obs(normalizer: sb3.VecNormalize, venv: sb3.VecEnv | None) -> Obser
     state = vars(normalizer)
     if isinstance(normalizer, VecNormalize) and not (state.get("_view") and state["_view"].venv is venv):
         state["_view"] = view_from(normalizer, venv)
-    return copy_of(state["_view"].latest) if state.get("_view") else snapshot(normalizer.old_obs)
+    if state.get("_view"):
+        return copy_of(state["_view"].latest)
+    # SB3 puts a normalized terminal observation into a copy of these for a moment, which whole numbers would round.
+    parts = by_key(snapshot(normalizer.old_obs))
+    for key in files.observation_statistics(state):
+        parts[key] = parts[key] if parts[key].dtype.kind == "f" else parts[key].astype(np.float32)
+    return parts.get(None, parts)
 
 
 def is_normalized(venv: sb3.VecEnv) -> bool:
@@ -350,6 +358,7 @@ def attach(state: dict[str, Any], venv: sb3.VecEnv, source: object, kind: type =
         "_seeds",
         "_options",
     }
+    fresh.observation_space = Normalize(state, source).output_space(venv.observation_space)  # as its model has it
     normalizer: Any = kind.__new__(kind)  # type: ignore[call-overload]
     normalizer.__setstate__({**fresh.__getstate__(), **state, **{k: v for k, v in vars(fresh).items() if k in own}})
     normalizer.set_venv(venv)

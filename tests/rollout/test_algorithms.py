@@ -68,7 +68,10 @@ def test_callbacks_logging_and_checkpoints_work_and_stock_sb3_loads_the_result(c
     model, env_fn = _model(kind, space, settings, partial(vecenv.SubprocVecEnv, start_method=QUICKEST), 4)
     with model.get_vec_normalize_env() as venv:
         scorer = EvalCallback(
-            make_eval_env(model, vecenv.DummyVecEnv([env_fn])), eval_freq=16, n_eval_episodes=1, verbose=0
+            make_eval_env(model, vecenv.DummyVecEnv([env_fn]), ignore_layers=["Jittery"]),
+            eval_freq=16,
+            n_eval_episodes=1,
+            verbose=0,
         )
         model.learn(64, [scorer, SaveCheckpoints(16, tmp_path)])
         venv.step(np.array([venv.action_space.sample() for _ in range(4)]))  # nothing is left in flight

@@ -166,11 +166,11 @@ def test_what_sb3_takes_is_untouched():
     assert ppo(VecFrameStack(VecNormalize(bare), 3)).learn(8).observation_space["b"] == spaces.MultiDiscrete([3] * 3)
 
 
-def test_a_start_reaches_the_environment_or_gets_a_warning():
+def test_a_start_reaches_the_environment_or_is_refused():
     bare = vecenv.DummyVecEnv([partial(Strict, VECTOR, LEAVES[5])] * 3)
     assert VecFlattenSpaces(bare).transform_actions(np.arange(3), None).tolist() == [-1, 0, 1]
     vecenv.DQN("MlpPolicy", VecFlattenSpaces(bare), buffer_size=99, learning_starts=9).learn(30)
-    with pytest.warns(UserWarning, match="ignores the start.*VecFlattenSpaces"):
+    with pytest.raises(ValueError, match="ignores the start.*VecFlattenSpaces"):
         ppo(bare)
 
 

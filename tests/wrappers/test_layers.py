@@ -3,7 +3,6 @@
 import copy
 import pickle
 import threading
-import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -20,7 +19,10 @@ from tests import envs
 from tests.conftest import each_on, on
 from tests.envs import Counter, Sampled, replacing
 from tests.oracle import assert_same, play, statistics_of
+from vecenv._nested import leaves
+from vecenv.wrappers._statistics.files import observation_statistics
 from vecenv.wrappers._transforms import moments
+from vecenv.wrappers._transforms.normalize import with_float_parts
 
 
 @pytest.fixture(params=["compiled", "numpy"])
@@ -41,7 +43,11 @@ def _compare(make_backend, env_fns, stack_first, n_stack=4, order=None, n_steps=
         steps = play(venv, n_steps, copy.deepcopy if library is sb3 else lambda result: result)
         raw = [normalizer.get_original_obs(), normalizer.get_original_reward(), normalizer.returns]
         inverse = normalizer.unnormalize_obs(normalizer.normalize_obs(raw[0]))
-        outcomes.append([steps, statistics_of(normalizer), raw, inverse, venv.observation_space])
+        # SB3 leaves normalized integers their dtype.
+        space = with_float_parts(venv.observation_space, observation_statistics(vars(normalizer)), normalizer.clip_obs)
+        outcomes.append(
+            [steps, statistics_of(normalizer), raw, inverse, space if library is sb3 else venv.observation_space]
+        )
     assert_same(*outcomes)
 
 
@@ -94,6 +100,8 @@ _boxes = st.builds(
     ),
 )
 def test_generated_layers_equal_sb3s(arithmetic, space, lengths, stack_first, n_stack, order, flags):
+    # SB3 rounds a stack of normalized integers.
+    stack_first |= flags["norm_obs"] and any(part.dtype.kind != "f" for part in leaves(space).values())
     _compare(
         vecenv.DummyVecEnv,
         [partial(Sampled, space, length=length) for length in lengths],
@@ -263,7 +271,7 @@ def test_a_failed_save_keeps_the_good_file(trained, tmp_path):
 
 def test_loading_names_what_is_wrong(trained, tmp_path):
     trained.save(path := tmp_path / "s.pkl")
-    with pytest.warns(UserWarning, match="normalized twice"):
+    with pytest.raises(ValueError, match="normalize observations twice"):
         vecenv.VecNormalize.load(path, trained)
     with pytest.raises(AssertionError, match=r"s\.pkl holds statistics of shape \(3,\).*\(4,\)"):
         vecenv.VecNormalize.load(path, vecenv.DummyVecEnv([envs.cartpole]))
@@ -312,8 +320,3 @@ def test_bad_arguments():
         vecenv.VecFrameStack(venv, 2, n_offset=0)
     with pytest.raises(ValueError, match="on_nonfinite"):
         vecenv.VecNormalize(venv, on_nonfinite="zero")
-    with pytest.warns(UserWarning, match="rounds the normalized observations to int64"):
-        vecenv.VecFrameStack(vecenv.VecNormalize(venv), 2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        vecenv.VecNormalize(vecenv.VecFrameStack(venv, 2))

@@ -16,10 +16,8 @@ import vecenv
 from tests.envs import Counter
 from tests.oracle import assert_same, play, statistics_of
 from tests.serialize.agents import actions_of, bare_env, trained
-from vecenv._platform import LINUX
 from vecenv.rollout import AsyncPPO
 from vecenv.serialize import load_model, load_policy, save_stable_model
-from vecenv.serialize._checkpoint import probe
 from vecenv.wrappers import Layer
 
 
@@ -90,18 +88,36 @@ class Mirror(Layer):
         return step._replace(observations=-step.observations)
 
 
+class LateMirror(Layer):
+    steps = 0
+
+    def transform_step(self, step, env_ids):
+        self.steps += 1
+        step.observations[:] *= -1 if self.steps == 12 else 1
+        return step
+
+
 @pytest.mark.filterwarnings("ignore:.*statistics are not in the checkpoint")
-@pytest.mark.parametrize("isolated", [LINUX, False], ids=["forked", "copied"])
-@pytest.mark.parametrize("layer", [Decorated, Clipping, Contrary, Mirror])
-def test_a_layer_is_judged_by_what_it_does(layer, isolated, tmp_path, monkeypatch):
-    monkeypatch.setattr(probe, "LINUX", isolated)
+@pytest.mark.parametrize("layer", [Decorated, Clipping, Contrary, Mirror, LateMirror])
+def test_a_layer_that_may_change_observations_is_needed_at_play(layer, tmp_path):
     save_stable_model(tmp_path, trained(layers=layer))
     with pytest.raises(ValueError, match=f"{layer.__name__}.*venv must supply it"):
         load_policy("ppo", tmp_path)
+    assert load_policy("ppo", tmp_path, ignore_layers=[layer]).predict(np.zeros(3))[0].shape == (2,)
 
 
-@pytest.mark.parametrize("isolated", [LINUX, False], ids=["forked", "copied"])
-def test_a_layer_that_changes_nothing_is_named_and_left_undisturbed(isolated, tmp_path, monkeypatch):
+def test_a_save_runs_no_code_of_a_layer(tmp_path):
+    class Logging(Clipping):
+        def step_wait(self):
+            (tmp_path / "log").write_text("stepped")
+            return super().step_wait()
+
+    save_stable_model(tmp_path / "saved", vecenv.PPO("MlpPolicy", Logging(vecenv.make_vec_env("CartPole-v1"))))
+    assert not (tmp_path / "log").exists()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_layer_that_changed_no_observation_is_not_needed_at_play(tmp_path):
     class Counting(Layer):
         steps = 0
 
@@ -109,13 +125,11 @@ def test_a_layer_that_changes_nothing_is_named_and_left_undisturbed(isolated, tm
             self.steps += 1
             return step._replace(rewards=step.rewards + np.random.rand())
 
-    monkeypatch.setattr(probe, "LINUX", isolated)
     model = trained(layers=Counting)
     before = model.get_env().steps, pickle.dumps(np.random.get_state())
     save_stable_model(tmp_path, model)
     assert (model.get_env().steps, pickle.dumps(np.random.get_state())) == before
-    with pytest.warns(UserWarning, match="Counting.*plays without it"):
-        assert_same(actions_of(load_policy("ppo", tmp_path), bare_env("PPO"), 9), actions_of(model, model.get_env(), 9))
+    assert_same(actions_of(load_policy("ppo", tmp_path), bare_env("PPO"), 9), actions_of(model, model.get_env(), 9))
 
 
 def test_unnormalize_obs_is_a_pure_function():
@@ -189,5 +203,5 @@ def test_a_subclass_loads_its_own_file(tmp_path):
 def test_a_class_with_the_name_of_a_librarys_is_not_taken_for_it(tmp_path):
     monitor = type("VecMonitor", (Layer,), {"reset": lambda self: self.venv.reset()})
     save_stable_model(tmp_path, vecenv.PPO("MlpPolicy", monitor(vecenv.make_vec_env("CartPole-v1"))))
-    with pytest.warns(UserWarning, match=r"Training used \S+\.VecMonitor"):
+    with pytest.raises(ValueError, match=r"Training used \S+\.VecMonitor"):
         load_policy("ppo", tmp_path)

@@ -11,16 +11,17 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.episode_ends import StepCount, check_evaluation_is_apart, end_episodes
 from vecenv._algorithms.fast_paths import FastPaths, require_fused_extra
 from vecenv._algorithms.signatures import show_stock_signature
+from vecenv._algorithms.spaces import check_spaces, keep_fractions
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
-from vecenv._errors import warn
 from vecenv._nested import leaves
 from vecenv._policies.policy import Predict, RecurrentState
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
-from vecenv.wrappers._transforms.flatten import ADVICE, helps_with, starts_at_zero
+from vecenv.wrappers._transforms.flatten import ADVICE, helps_with
 
 _Self = TypeVar("_Self", bound="LeanAlgorithm")
 
@@ -48,9 +49,8 @@ class LeanAlgorithm(BaseAlgorithm):
                     f"{error}\nSB3 cannot train on {self.observation_space} with {self.action_space}. {ADVICE}",
                 )
             raise
-        for name in ("observation_space", "action_space"):
-            if name in vars(self) and not starts_at_zero(space := vars(self)[name]):
-                warn(f"SB3 ignores the start of the {name} {space}, and counts from 0. {ADVICE}")
+        if "action_space" in vars(self) and "policy" in vars(self):  # one that is being loaded may still play
+            check_spaces(self.observation_space, self.action_space)
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -94,6 +94,18 @@ class LeanAlgorithm(BaseAlgorithm):
             fast.reconsider()
             fast.settle()
 
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        check_spaces(self.observation_space, self.action_space)
+        fast = self._fast
+        if fast.step_count and fast.step_count.has_foreign_steps():
+            self._last_obs = None  # so SB3 starts new episodes
+            end_episodes(vars(self).get("replay_buffer"))
+        total, callback = super()._setup_learn(*args, **kwargs)
+        check_evaluation_is_apart(callback, self.get_env())  # type: ignore[arg-type]
+        fast.step_count = StepCount(self)
+        keep_fractions(vars(self).get("rollout_buffer"), self.get_vec_normalize_env())
+        return total, callback
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "fused"]
 
@@ -108,6 +120,8 @@ class LeanAlgorithm(BaseAlgorithm):
     def train(self, *args: Any, **kwargs: Any) -> None:
         """Update the policy with SB3's own `train()`, or with its fused form."""
         fast = self._fast
+        if fast.step_count and fast.learning and not fast.unobserved:
+            fast.step_count.check()
         fast.decided("train", self._choose_train)(*args, **kwargs)
         if not fast.unobserved:
             fast.settle()

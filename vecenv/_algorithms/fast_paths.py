@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import stable_baselines3 as sb3
 from stable_baselines3.common.preprocessing import is_image_space
 
+from vecenv._algorithms.episode_ends import StepCount
 from vecenv._algorithms.self_check import check_training
 from vecenv._algorithms.update import LeanUpdate
 from vecenv._errors import warn
@@ -48,6 +49,7 @@ class FastPaths:
         self.update = LeanUpdate(self.gate)
         #: Whether `learn()` is running, and whether no subclass or callback could look at the model before it ends.
         self.learning = self.unobserved = False
+        self.step_count: StepCount | None = None
         self._fused: FusedModel | None = None
         self._refused: LeanPolicy | None = None
         self._answers: dict[str, Any] = {}

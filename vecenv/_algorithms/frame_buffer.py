@@ -2,6 +2,7 @@
 
 import math
 import os
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -31,17 +32,47 @@ class FrameArray:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        index = index if isinstance(index, tuple) else (index,)
-        numbers = self.numbers[index[:2]]
-        return self.store.get(numbers)[(slice(None),) * (numbers.ndim - 1) + index[2:]]
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self.store.get(self.numbers)
 
-    def __setitem__(self, steps: int | slice, values: np.ndarray) -> None:
-        if isinstance(steps, slice):
-            for step, batch in zip(range(len(self))[steps], values):
-                self[step] = batch
-        else:
-            self.numbers[steps] = self.store.put(np.asarray(values, self.dtype).reshape(self.shape[1:]))
+    def __getitem__(self, index: Any) -> np.ndarray:
+        """What NumPy would give as a view is read-only here, since writing to it would change nothing."""
+        rows, within = self._split(index)
+        numbers = self.numbers[rows]
+        values = self.store.get(numbers)[(slice(None),) * (numbers.ndim - 1) + within]
+        if isinstance(values, np.ndarray) and all(isinstance(each, slice | Integral) for each in (*rows, *within)):
+            values.flags.writeable = False
+        return values
+
+    def __setitem__(self, index: Any, values: np.ndarray) -> None:
+        if type(index) is int and np.shape(values) == self.shape[1:]:
+            self.numbers[index] = self.store.put(np.asarray(values, self.dtype), self.numbers[index])
+            return
+        (steps, *envs), within = self._split(index)
+        if not all(isinstance(each, slice | Integral) for each in (steps, *envs, *within)):
+            raise IndexError("FrameStackReplayBuffer's observations are assigned by whole numbers and slices only.")
+        chosen = np.arange(len(self))[steps]
+        shape = np.broadcast_to(0, self.shape)[(steps, *envs, *within)].shape
+        for step, value in zip(np.ravel(chosen).tolist(), np.broadcast_to(values, shape)[(None,) * (not chosen.ndim)]):
+            batch = self.store.get(self.numbers[step])
+            batch[(*envs, *within)] = value
+            self[step] = batch
+
+    def _split(self, index: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Return the part of an index that chooses steps and environments, and the part within an observation."""
+        index = index if isinstance(index, tuple) else (index,)
+        for position, each in enumerate(index):
+            if each is ...:
+                index = index[:position] + (slice(None),) * (len(self.shape) - len(index) + 1) + index[position + 1 :]
+        rows, within = index[:2], index[2:]
+        basic = all(isinstance(each, slice | Integral) for each in index)
+        whole_observations = all(isinstance(each, slice) for each in within)
+        is_mask = any(np.ndim(each) > 1 and np.asarray(each).dtype == bool for each in rows)
+        if any(each is None for each in index) or (is_mask and len(index) > 1) or not (basic or whole_observations):
+            raise IndexError(
+                "Choose the rows of FrameStackReplayBuffer's observations first, and then index the result."
+            )
+        return rows, within
 
 
 class FrameStackReplayBuffer(ReplayBuffer):
@@ -50,7 +81,8 @@ class FrameStackReplayBuffer(ReplayBuffer):
     Give it to any off-policy algorithm as `replay_buffer_class`. It takes vectors, images and `Dict` observations, and
     needs to be told nothing about the stack. Observations that are no stack are stored rightly too, at full size.
 
-    The arguments are those of SB3's `ReplayBuffer`. For n-step returns, add `n_steps` and `gamma`.
+    The arguments are those of SB3's `ReplayBuffer`. vecenv's algorithms give it their `n_steps` and `gamma`. With any
+    other, pass both as `replay_buffer_kwargs`.
     """
 
     def __init__(
@@ -64,7 +96,7 @@ class FrameStackReplayBuffer(ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
     ) -> None:
         self._is_dict = isinstance(observation_space, spaces.Dict)
         if (self._is_dict and (n_steps > 1 or optimize_memory_usage)) or (n_steps > 1 and optimize_memory_usage):
@@ -82,9 +114,15 @@ class FrameStackReplayBuffer(ReplayBuffer):
     def _new_arrays(self, space: spaces.Space, cut: Cut | None) -> list[FrameArray]:
         """Those of the observations and of the next ones, which share their frames."""
         shape: Any = get_obs_shape(space)
-        store = FrameStore(shape, np.dtype(space.dtype), cut or (0, 1), self.buffer_size + 1, self.n_envs)
-        store.clock = self._n_added
-        return [FrameArray(store, self.buffer_size, self.n_envs) for _ in range(2)]
+        store = FrameStore(shape, np.dtype(space.dtype), cut or (0, 1), self.n_envs)
+        arrays = [FrameArray(store, self.buffer_size, self.n_envs) for _ in range(2)]
+        store.count_uses(*(array.numbers for array in arrays))
+        return arrays
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for arrays in self._arrays.values():
+            arrays[0].store.count_uses(*(array.numbers for array in arrays))
 
     def _show_arrays(self) -> None:
         for position, name in enumerate(("observations", "next_observations")):
@@ -100,27 +138,28 @@ class FrameStackReplayBuffer(ReplayBuffer):
     def add(self, *args: Any, **kwargs: Any) -> None:
         """Store one step of every environment. The arguments are those of SB3's `add`."""
         self._n_added += 1
-        for first, _ in self._arrays.values():
-            first.store.clock = self._n_added
         (DictReplayBuffer if self._is_dict else ReplayBuffer).add(self, *args, **kwargs)  # type: ignore[arg-type]
         if self._n_added == _STEPS_TO_LEARN_THE_CUT and not self.full:
             self._learn_cuts()
 
     def _learn_cuts(self) -> None:
-        filled, kept = self.pos + self.optimize_memory_usage, 2 - self.optimize_memory_usage
+        kept = 2 - self.optimize_memory_usage
         for key, space in space_parts(self.observation_space).items():
             if _known_cut(space) is None:
                 old = self._arrays[key][:kept]
-                seen = np.concatenate(
-                    [array[max(self.pos - _STEPS_TO_LEARN_THE_CUT, 0) : self.pos, 0] for array in old]
-                )
-                self._arrays[key] = new = self._new_arrays(space, best_cut(seen))
-                for step in range(filled):
-                    for target, source in zip(new, old):
-                        target[step] = source[step]
+                # Not by `pos`, which a script may have moved.
+                written = np.flatnonzero(sum(array.numbers.any((1, 2)) for array in old))
+                if len(written):
+                    seen = np.concatenate([array[written[-_STEPS_TO_LEARN_THE_CUT:], 0] for array in old])
+                    self._arrays[key] = new = self._new_arrays(space, best_cut(seen))
+                    for step in written.tolist():
+                        for target, source in zip(new, old):
+                            target[step] = source[step]
         self._show_arrays()
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        if self.n_steps > 1 and self.gamma is None:
+            raise ValueError('n-step returns need a discount. Add "gamma" to replay_buffer_kwargs.')
         stock: Any = DictReplayBuffer if self._is_dict else NStepReplayBuffer if self.n_steps > 1 else ReplayBuffer
         return stock._get_samples(self, batch_inds, env)  # noqa: SLF001
 

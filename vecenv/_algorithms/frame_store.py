@@ -1,12 +1,11 @@
 """Keeps observations as frames, each once. A frame is found by its bytes, so none can be taken for another."""
 
 import math
+from array import array
 from typing import Any
 
 import numpy as np
 
-# Frames are given up a block at a time. A block has at most this many bytes, or else one frame.
-_BLOCK_BYTES = 2**20
 # How many steps back a frame is looked for.
 _RECENT_STEPS = 32
 #: How observations are cut: along their first or their last axis, and into how many frames.
@@ -36,35 +35,39 @@ def best_cut(batch: np.ndarray) -> Cut:
 
 
 class FrameStore:
-    """The frames of observations of one shape. Each is kept for `lifetime` ticks of `clock` after its last use."""
+    """The frames of observations of one shape. Each is kept for as long as a row of the buffer uses it."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, cut: Cut, lifetime: int, n_envs: int) -> None:
-        self.shape, self.dtype, self.cut, self.lifetime = shape, dtype, cut, lifetime
-        self.clock = 0
-        self._frames = np.empty((0, math.prod(shape) // cut[1]), dtype)
-        self._frame_bytes = self._frames.shape[1] * dtype.itemsize
-        self._block = max(min(_BLOCK_BYTES // self._frame_bytes, lifetime // 16), 1)
-        #: For each block, when one of its frames was last used.
-        self._last_use = np.empty(0, np.int64)
-        self._next = 0
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, cut: Cut, n_envs: int) -> None:
+        self.shape, self.dtype, self.cut = shape, dtype, cut
+        self._frames = np.zeros((1, math.prod(shape) // cut[1]), dtype)  # rows that were never written use this one
         self._n_recent = _RECENT_STEPS * cut[1] * n_envs
-        self._forget()
 
-    def _forget(self) -> None:
-        self._recent: dict[bytes, int] = {}
+    def count_uses(self, *tables: np.ndarray) -> None:
+        """Begin the books, given every table of this store's frame numbers. A pickle holds none of them."""
+        if not len(self._frames):
+            self._frames = np.zeros((1, self._frames.shape[1]), self.dtype)
+        uses = np.zeros(len(self._frames), np.int64)
+        for table in tables:
+            written = table[table > 0]
+            uses += np.bincount(written, minlength=len(uses))
+            uses[0] += table.size - written.size
+        self._uses, self._free = array("q", uses.tobytes()), np.flatnonzero(uses == 0)[::-1].tolist()
+        #: The numbers of frames by the hash of their bytes: those of the latest steps, and of the steps before.
+        self._recent: dict[int, int] = {}
+        self._earlier: dict[int, int] = {}
         #: For each environment, the observation that it gave last, and the numbers of its frames.
         self._latest: dict[int, tuple[bytes, list[int]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_recent": {}, "_latest": {}}
+        return {name: vars(self)[name] for name in ("shape", "dtype", "cut", "_frames", "_n_recent")}
 
     @property
     def nbytes(self) -> int:
-        return self._frames.nbytes
+        return self._frames.nbytes + self._uses.itemsize * len(self._uses)
 
-    def put(self, batch: np.ndarray) -> list[list[int]]:
-        """Store one observation for each environment, and return the numbers of its frames."""
-        size, block, numbered = self._frame_bytes, self._block, []
+    def put(self, batch: np.ndarray, replaced: np.ndarray) -> list[list[int]]:
+        """Store one observation for each environment, in the place of the frames `replaced`. Return their numbers."""
+        size, uses, numbered = self._frames[0].nbytes, self._uses, []
         for row, frames in enumerate(frames_of(batch, self.cut)):
             data = frames.tobytes()
             before, numbers = self._latest.get(row, (b"", []))
@@ -72,41 +75,39 @@ class FrameStore:
                 # Mostly this is the last observation, moved on by a frame. Then only the newest is looked up.
                 numbers = numbers[1:] if before and data.startswith(memoryview(before)[size:]) else []
             for number in numbers:
-                self._last_use[number // block] = self.clock
+                uses[number] += 1
             for start in range(len(numbers) * size, len(data), size):
-                numbers.append(self._number_of(data[start : start + size]))
+                numbers.append(self._use(data[start : start + size]))
             self._latest[row] = data, numbers
             numbered.append(numbers)
+        for number in replaced.ravel().tolist():
+            uses[number] -= 1
+            if not uses[number]:
+                self._free.append(number)
         return numbered
 
-    def _number_of(self, frame: bytes) -> int:
-        number = self._recent.get(frame)
-        if number is None:
-            if self._next % self._block == 0:
-                self._next = self._free_block() * self._block
-            number, self._next = self._next, self._next + 1
+    def _use(self, frame: bytes) -> int:
+        number = self._recent.get(key := hash(frame), self._earlier.get(key))
+        if number is None or not self._uses[number] or self._frames[number].tobytes() != frame:
+            if not self._free:
+                self._grow()
+            number = self._free.pop()
             self._frames[number] = np.frombuffer(frame, self.dtype)
-            if len(self._recent) >= self._n_recent:
-                del self._recent[next(iter(self._recent))]
-            self._recent[frame] = number
-        self._last_use[number // self._block] = self.clock
+        if len(self._recent) >= self._n_recent:
+            self._recent, self._earlier = {}, self._recent
+        self._recent[key] = number
+        self._uses[number] += 1
         return number
 
-    def _free_block(self) -> int:
-        """Return the block that was used longest ago if nothing points into it any more, and otherwise a new one."""
-        n_blocks = len(self._last_use)
-        if n_blocks and self._last_use[oldest := int(self._last_use.argmin())] < self.clock - self.lifetime:
-            if self._last_use[oldest] >= 0:
-                self._recent = {frame: n for frame, n in self._recent.items() if n // self._block != oldest}
-                self._latest = {k: v for k, v in self._latest.items() if all(n // self._block != oldest for n in v[1])}
-            return oldest
-        added = n_blocks // 64 + 1
+    def _grow(self) -> None:
+        length = len(self._frames)
+        added = length // 64 + 4
         if not self._frames.flags.owndata:  # it was unpickled
             self._frames = self._frames.copy()
         # In place: for a large array, the system moves pages and copies nothing.
-        self._frames.resize(((n_blocks + added) * self._block, self._frames.shape[1]), refcheck=False)
-        self._last_use = np.concatenate([self._last_use, np.full(added, np.iinfo(np.int64).min)])
-        return n_blocks
+        self._frames.resize((length + added, self._frames.shape[1]), refcheck=False)
+        self._uses.frombytes(bytes(added * self._uses.itemsize))
+        self._free += range(length + added - 1, length - 1, -1)
 
     def get(self, numbers: np.ndarray) -> np.ndarray:
         """Return the observations whose frames have `numbers`, which are on the last axis."""

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms import buffers
 from vecenv._algorithms.base import LeanAlgorithm
-from vecenv._algorithms.frame_buffer import advice_on_memory
+from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer, advice_on_memory
 from vecenv._errors import warn
 from vecenv._policies.stock import is_library_code
 from vecenv._policies.view import View
@@ -27,13 +27,19 @@ class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
         return _LeanOffPolicy
 
     def _setup_model(self) -> None:
-        advice = advice_on_memory(self)
+        advice, n_steps = advice_on_memory(self), self.n_steps
+        if self.replay_buffer_class and issubclass(self.replay_buffer_class, FrameStackReplayBuffer):
+            given = {"n_steps": n_steps, "gamma": self.gamma, **self.replay_buffer_kwargs}
+            self.replay_buffer_kwargs = given if given["n_steps"] > 1 else self.replay_buffer_kwargs
+            self.n_steps = 1  # or SB3 warns that a buffer of one's own ignores it
         try:
             super()._setup_model()
         except MemoryError as error:
             if advice:
                 raise MemoryError(advice) from error
             raise
+        finally:
+            self.n_steps = n_steps
         if advice:
             warn(advice)
 

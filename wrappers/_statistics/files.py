@@ -14,7 +14,7 @@ from vecenv._files import BadFileError, naming, read_bytes, replace_file
 from vecenv._types import Key
 from vecenv.wrappers._statistics.inert_pickle import Builder, Node, NotAllowedError, parse
 
-NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "on_nonfinite")
+NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "_changed_observations", "on_nonfinite")
 #: The settings of a normalizer, and what files that store none were trained with.
 DEFAULTS = {
     "training": True,
@@ -96,8 +96,8 @@ def _space(name: str, state: dict[str, Any]) -> spaces.Space:
         return spaces.MultiBinary(state["n"])
     if name == "Dict":
         return spaces.Dict(list(state["spaces"].items()))
-    if name == "Tuple":
-        return spaces.Tuple(state["spaces"])
+    if name in ("Tuple", "OneOf"):
+        return (spaces.Tuple if name == "Tuple" else spaces.OneOf)(state["spaces"])
     return spaces.Space()  # statistics never depend on one of these
 
 

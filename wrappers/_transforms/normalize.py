@@ -1,6 +1,7 @@
 """Normalization by saved or live statistics."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,25 @@ from vecenv._types import Key, Observations
 from vecenv.wrappers._statistics.files import DEFAULTS, check_fit, observation_statistics
 from vecenv.wrappers._transforms.base import Entry, Tensors, Transform
 from vecenv.wrappers._transforms.stack import space_parts
+
+
+def with_float_parts(space: Any, keys: Collection[Key], clip: float) -> Space:
+    """Return `space`, in which those parts of `keys` that hold whole numbers can hold normalized ones."""
+    parts = space_parts(space)
+    floats = {
+        key: spaces.Box(-clip, clip, part.shape, np.float32)
+        for key, part in parts.items()
+        if key in keys and isinstance(part, spaces.Box) and part.dtype.kind != "f"
+    }
+    if not floats or None in floats:
+        return floats.get(None, space)
+    return spaces.Dict(list({**parts, **floats}.items()))
+
+
+def keeps_integer_spaces(state: dict[str, Any]) -> bool:
+    """Whether the normalizer with these attributes left an integer space as it was, as SB3's does but for images."""
+    space = state.get("observation_space")
+    return isinstance(space, Space) and with_float_parts(space, observation_statistics(state), 1) is not space
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +53,7 @@ class Normalize(Transform):
     def of(cls, layer: sb3.VecEnv) -> "Normalize | None":
         if not isinstance(layer, sb3.VecNormalize):
             return None
-        names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite")
+        names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite", "observation_space")
         state = {**DEFAULTS, **{name: value for name, value in vars(layer).items() if name in names}}
         stock = type(layer).__module__.startswith(("stable_baselines3.", "vecenv."))
         return cls(state, layer=layer, subclass=None if stock else type(layer).__name__)
@@ -78,11 +98,10 @@ class Normalize(Transform):
     def output_space(self, space: Space) -> Space:
         if self.affects_policy:
             check_fit(self.state["obs_rms"], space, self.source)
-        parts, clip = dict(space_parts(space)), self.state["clip_obs"]
-        for key in self.statistics:
-            if is_image_space(parts[key]):
-                parts[key] = spaces.Box(-clip, clip, parts[key].shape, np.float32)
-        return parts[None] if None in parts else spaces.Dict(list(parts.items()))
+        keys = list(self.statistics)
+        if keeps_integer_spaces(self.state):
+            keys = [key for key in keys if is_image_space(space_parts(space)[key])]
+        return with_float_parts(space, keys, self.state["clip_obs"])
 
     def apply(self, observations: Observations) -> Observations:
         assert self.layer

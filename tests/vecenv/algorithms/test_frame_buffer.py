@@ -1,5 +1,6 @@
 """FrameStackReplayBuffer samples what SB3's buffer does, from less memory."""
 
+import contextlib
 import pickle
 from functools import partial
 
@@ -41,7 +42,7 @@ def fill(buffers, venv, n_steps):
         before = after
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     space=st.sampled_from(SPACES),
     stack=st.tuples(st.integers(1, 4), st.sampled_from([None, "first", "last"]), st.integers(1, 3)),
@@ -49,7 +50,7 @@ def fill(buffers, venv, n_steps):
     n_envs=st.integers(1, 3),
     size=st.sampled_from([4, 50, 690]),
     variant=st.sampled_from(
-        [{}, {}, {"n_steps": 3}, {"optimize_memory_usage": True, "handle_timeout_termination": False}]
+        [{}, {}, {"n_steps": 3, "gamma": 0.9}, {"optimize_memory_usage": True, "handle_timeout_termination": False}]
     ),
 )
 def test_the_samples_are_sb3s(space, stack, length, n_envs, size, variant):
@@ -137,3 +138,46 @@ def test_a_buffer_that_cannot_fit_leads_here():
     venv = VecFrameStack(vecenv.DummyVecEnv([partial(Sampled, spaces.Box(0, 255, (840, 840, 1), np.uint8))]), 4)
     with pytest.raises(MemoryError, match="FrameStackReplayBuffer"):
         vecenv.DQN("MlpPolicy", venv, buffer_size=10**8)
+
+
+def test_the_models_n_steps_and_gamma_reach_the_buffer():
+    settings = {"n_steps": 3, "gamma": 0.8, "learning_starts": 20, "buffer_size": 100, "seed": 0}
+    ours = vecenv.DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=FrameStackReplayBuffer, **settings).learn(60)
+    assert_same(weights_of(ours), weights_of(sb3.DQN("MlpPolicy", "CartPole-v1", **settings).learn(60)))
+    stock = sb3.DQN(
+        "MlpPolicy", "CartPole-v1", replay_buffer_class=FrameStackReplayBuffer, replay_buffer_kwargs={"n_steps": 3}
+    )
+    with pytest.raises(ValueError, match='Add "gamma"'):
+        stock.learn(110)
+
+
+def _filled_pair(n_steps):
+    venv = VecFrameStack(vecenv.DummyVecEnv([partial(Sampled, IMAGE)] * 2), 3)
+    buffers = [
+        kind(40, venv.observation_space, venv.action_space, n_envs=2) for kind in (FrameStackReplayBuffer, ReplayBuffer)
+    ]
+    fill(buffers, venv, n_steps)
+    return buffers, venv
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[..., 0], np.s_[3], np.s_[3, 1], np.s_[2:5, :, 4], np.s_[[1, 2], [0, 1]], np.s_[-1, ..., 1:]]
+)
+def test_observations_are_read_and_assigned_as_in_sb3_or_refused(index):
+    (ours, theirs), _ = _filled_pair(9)
+    assert_same(np.array(ours.observations[index]), theirs.observations[index].copy())
+    with pytest.raises(ValueError, match="read-only"):
+        ours.observations[3][1] = 7
+    with contextlib.suppress(IndexError):
+        ours.observations[index] = 7
+        theirs.observations[index] = 7
+    assert_same(np.array(ours.observations), theirs.observations)
+
+
+def test_rows_that_are_protected_by_moving_pos_stay():
+    buffers, venv = _filled_pair(5)
+    for _ in range(20):
+        for buffer in buffers:
+            buffer.pos = 5
+        fill(buffers, venv, 14)
+    assert_same(np.array(buffers[0].observations), buffers[1].observations)

@@ -1,5 +1,6 @@
 """TimeBreakdown finds a known delay, names the paths, and changes nothing."""
 
+import copy
 import time
 import warnings
 from functools import partial
@@ -16,6 +17,7 @@ from tests.oracle import assert_same, weights_of
 from tests.serialize.resuming.scripts import stop_and_go
 from tests.vecenv.algorithms.models import build
 from vecenv.rollout import AsyncPPO, DistributedPPO
+from vecenv.serialize import make_eval_env
 from vecenv.wrappers import Layer, TimeBreakdown
 from vecenv.wrappers._hooks import stopwatch
 
@@ -81,7 +83,13 @@ def test_collectors_on_a_cluster_are_waited_for(local_ray):
 )
 def test_it_names_the_path_and_changes_no_bit(kind, options, path, tmp_path):
     def judge(model):
-        return EvalCallback(model.get_env(), eval_freq=10, n_eval_episodes=1, best_model_save_path=tmp_path, verbose=0)
+        return EvalCallback(
+            make_eval_env(model, vecenv.DummyVecEnv([partial(copy.deepcopy, model.get_env().unwrapped.envs[0])])),
+            eval_freq=10,
+            n_eval_episodes=1,
+            best_model_save_path=tmp_path,
+            verbose=0,
+        )
 
     plain = build(kind, backend=vecenv.DummyVecEnv, **options)
     plain.learn(48, judge(plain))
