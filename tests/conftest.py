@@ -1,4 +1,3 @@
-from tests.stages import is_extended
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import vecenv
+from tests.stages import is_extended
 from tests.vecenv.engine.fake_transport import fake_backend
 from vecenv._backends.auto import auto_backend
 from vecenv._engine.ray.session import RaySession

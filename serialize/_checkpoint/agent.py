@@ -67,12 +67,16 @@ class Agent:
     score: dict[str, Any] | None = None
     #: What `resumable_learn` needs besides, pickled.
     progress: bytes | None = None
+    #: The names of the layers and wrappers of which the loader was told that they only served training.
+    ignored: Collection[str] = ()
 
-    def warn_of_notes(self, venv: VecEnv | None = None) -> None:
-        """Repeat the notes, and say how `venv` differs from the environment of training."""
+    def check_environment(self, venv: VecEnv | None = None) -> None:
+        """Repeat the notes. Raise if `venv` lacks a wrapper that the policy needs, and say how else it differs."""
+        given = environments.description_of(venv)
+        environments.check_wrappers(self.environment, given, self.ignored)
         for note in self.notes:
             warn(f"{self.archive.path}: {note}")
-        if found := environments.differences(self.environment, environments.description_of(venv)):
+        if found := environments.differences(self.environment, given):
             warn(f"venv is not the environment that {self.archive.path} was trained on: {'; '.join(found)}.")
 
 
@@ -114,7 +118,7 @@ def write_checkpoint(
         "algorithm": agent.algorithm,
         "algorithm_class": agent.algorithm_class,
         "score": agent.score,
-        "environment": agent.environment,
+        "environment": environments.checked(agent.environment),
         **described,
         "layers": layers,
         "notes": agent.notes,

@@ -1,16 +1,14 @@
-"""The environment that a checkpoint was trained on: recording it, comparing with it, and building it again."""
+"""The environment that a checkpoint was trained on: recording it, and comparing with it."""
 
 import importlib
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common import vec_env as sb3
 
-from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
-from vecenv._backends.native.single import SingleOfEngine
-from vecenv._engine.description import Description, arguments_from, describe
+from vecenv._engine.description import Description, describe, is_optional
 from vecenv._errors import warn
 from vecenv.wrappers._layer import chain
 
@@ -31,6 +29,7 @@ def checked(entry: Any) -> Description | None:
         return None
     wrappers: Any = [
         {"name": str(each["name"]), "kwargs": each["kwargs"] and dict(each["kwargs"]), "implied": each["implied"]}
+        | ({"optional": bool(each["optional"])} if "optional" in each else {})
         for each in entry["wrappers"]
     ]
     kwargs = entry["kwargs"] and dict(entry["kwargs"])
@@ -41,6 +40,8 @@ def checked(entry: Any) -> Description | None:
         found["engine"] = {**entry["engine"], "name": str(entry["engine"]["name"])}
     elif entry["id"] and entry["module"] is None and (kwargs or entry["id"] not in gym.registry):
         found["engine"] = {"name": "envpool", "options": {}}  # as earlier releases recorded a pool
+    if "monitor" in entry:
+        found["monitor"] = int(entry["monitor"])
     if "entry_point" in entry:
         found["entry_point"] = str(entry["entry_point"])
     return found
@@ -58,20 +59,39 @@ def warn_of_unsaved_statistics(description: Description | None) -> None:
         )
 
 
-def warn_of_wrappers(description: Description | None, path: object) -> None:
-    """Name the wrappers of training that may have changed observations or actions, since no export holds them."""
+def needed_wrappers(description: Description | None) -> list[str]:
+    """The names of the wrappers that may change observations or actions. Earlier formats do not say which."""
     if not description:
-        return
-    names = [
+        return []
+    return [
         name
         for name, entry in zip(wrapper_names(description), description["wrappers"])
-        if not (entry["implied"] or name == "TimeLimit" or find_class(entry["name"], gym.RewardWrapper))
+        if not (
+            entry["implied"] or entry.get("optional", is_optional(find_class(entry["name"], gym.Wrapper) or object))
+        )
     ]
-    if names:
+
+
+def warn_of_wrappers(description: Description | None, path: object) -> None:
+    """Name the wrappers of training that an export's input must have passed through."""
+    if names := needed_wrappers(description):
         warn(
             f"{path} does not hold the Gymnasium wrappers of training: {', '.join(names)}. Its input must have passed "
             "through them, and so must its actions."
         )
+
+
+def check_wrappers(trained: Description | None, given: Description | None, ignored: Collection[str]) -> None:
+    """Raise if an environment lacks a wrapper without which the policy may play wrongly."""
+    if not (trained and given) or "engine" in trained or "engine" in given:
+        return
+    has = Counter(wrapper_names(given))
+    for name in Counter(needed_wrappers(trained)) - has:
+        if name not in ignored:
+            raise ValueError(
+                f"venv lacks the wrapper {name}, which training had and which may change observations or actions. Add "
+                f"it, or say that it only served training: ignore_layers=[{name!r}], or --ignore-layers {name}."
+            )
 
 
 def differences(trained: Description | None, given: Description | None) -> list[str]:
@@ -97,58 +117,6 @@ def differences(trained: Description | None, given: Description | None) -> list[
         if old["name"] == new["name"] and None not in (old["kwargs"], new["kwargs"]) and old["kwargs"] != new["kwargs"]:
             found.append(f"its {name} has {new['kwargs']}, not {old['kwargs']}")
     return found
-
-
-def build_env(description: Description | None, path: object, **options: Any) -> gym.Env:
-    """Make the environment again. Only a registered id and subclasses of `gym.Env` are called."""
-
-    def refuse(reason: str) -> ValueError:
-        return ValueError(
-            f"The environment of {path} cannot be built again, as {reason}. Pass it as venv, or on the command line "
-            "as --env ID or --env module:function."
-        )
-
-    if not (description and (description["id"] or "entry_point" in description)):
-        raise refuse("no Gymnasium id is recorded, nor a class with plain arguments")
-    if description["kwargs"] is None or description.get("engine", {}).get("options", {}) is None:
-        raise refuse("its arguments are not plain data")
-    if "engine" in description:
-        return SingleOfEngine(_build_engine(description, options))
-    if description["id"] not in gym.registry and description["module"] not in (None, "__main__"):
-        with suppress(ImportError):
-            importlib.import_module(str(description["module"]))
-    if not description["id"]:
-        if not (env_class := find_class(description["entry_point"], gym.Env)):
-            raise refuse(f"its class {description['entry_point']} cannot be imported")
-    elif description["id"] not in gym.registry:
-        raise refuse(f"{description['id']} is not registered here")
-    wrappers = []
-    for name, entry in zip(wrapper_names(description), description["wrappers"]):
-        if not entry["implied"]:
-            kind = find_class(entry["name"], gym.Wrapper)
-            if kind is None or entry["kwargs"] is None or name in _STATEFUL:
-                raise refuse(f"its wrapper {name} cannot be imported, or has arguments or state that were not saved")
-            wrappers.append((kind, arguments_from(entry["kwargs"])))
-    if description["id"]:
-        env = gym.make(description["id"], **{**arguments_from(description["kwargs"]), **options})
-    else:
-        env = env_class(**{**arguments_from(description.get("arguments", {})), **options})
-    for kind, kwargs in wrappers:
-        env = kind(env, **kwargs)
-    return env
-
-
-def _build_engine(description: Description, options: dict[str, Any]) -> Any:
-    engine = arguments_from(description["engine"])
-    settings = {"env_kwargs": arguments_from(description["kwargs"]) | options, "vec_env_kwargs": engine["options"]}
-    settings["vec_env_kwargs"].pop("batch_size", None)
-    if engine["name"] not in ("ale", "envpool"):
-        raise ValueError(f"The environment ran on the unknown engine {engine['name']!r}. Upgrade vecenv.")
-    if "atari" in engine:
-        return make_atari_env(
-            str(description["id"]), vec_env_cls=engine["name"], wrapper_kwargs=engine["atari"], **settings
-        )
-    return make_vec_env(str(description["id"]), vec_env_cls="envpool", **settings)
 
 
 def find_class(name: str, base: type) -> Any:

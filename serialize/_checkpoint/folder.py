@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vecenv._errors import warn
 from vecenv._files import (
     BadFileError,
     check_start,
@@ -30,8 +29,7 @@ from vecenv.serialize._checkpoint.pieces import remove_pieces
 
 MANIFEST, MODEL, STATISTICS, REPLAY_BUFFER = "manifest.json", "model.pkl", "vec_normalize.pkl", "replay_buffer.pkl"
 PROGRESS, BUFFER_INDEX = "progress.pkl", "replay_buffer_index.pkl"
-#: Only a run needs the newest version. Any other checkpoint is written so that earlier releases open it.
-FORMAT, VERSION, _VERSION_WITHOUT_A_RUN = "vecenv-checkpoint", 3, 2
+FORMAT, VERSION = "vecenv-checkpoint", 4
 #: The folders in which this process is training with `resumable_learn`.
 RUNNING: set[Path] = set()
 _MAX_MANIFEST_BYTES = 2**30
@@ -126,8 +124,7 @@ def write_folder(
             with open_file(draft) as file:
                 entries[name] = {"sha256": _checksum(file), "size": draft.stat().st_size}
             move(draft, _staged(folder, name, entries[name]["sha256"]))
-        version = VERSION if PROGRESS in files else _VERSION_WITHOUT_A_RUN
-        whole = {"format": FORMAT, "format_version": version, **manifest, "files": entries}
+        whole = {"format": FORMAT, "format_version": VERSION, **manifest, "files": entries}
         if replaced := {name: entry for name, entry in previous.items() if name not in entries and entry}:
             whole["replaces"] = replaced
         if len(text := json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n") > _MAX_MANIFEST_BYTES:
@@ -142,9 +139,13 @@ def write_folder(
 
 def finish_save(folder: Path) -> None:
     """Finish a save that has replaced the manifest, and clear away what is left of any other."""
-    for name in _move_into_place(folder):
-        warn(f"Another program holds {folder / name} open. vecenv loads the new checkpoint; others see the old file.")
+    held = _move_into_place(folder)
     _remove_unused(folder)
+    if held:
+        raise PermissionError(
+            f"Another program holds {folder / held[0]} open, so SB3 would load the old file. vecenv loads the new "
+            "checkpoint, which is whole. Close that program, and save again."
+        )
 
 
 def _manifest_or_nothing(folder: Path) -> dict[str, Any]:

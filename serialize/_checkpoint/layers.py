@@ -9,18 +9,18 @@ from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.monitor import Monitor
 
-from vecenv._errors import warn
-from vecenv.serialize._checkpoint.probe import differs
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, space_from_json, space_to_json
 from vecenv.wrappers import VecEpisodeHooks, VecFlattenSpaces, VecFrameStack, VecNormalize  # noqa: F401 (they add their kinds)
 from vecenv.wrappers._kinds import KINDS
 from vecenv.wrappers._layer import Layer, overrides
 from vecenv.wrappers._transforms.base import Entry, Transform
+from vecenv.wrappers._transforms.flatten import Flatten
 
 #: A layer, its class, or the name of its class.
 IgnoredLayer = sb3.VecEnvWrapper | type | str
 # To override one of these is to declare that observations or actions change.
 _DECLARING = ("step", "step_async", "transform_observations", "transform_actions", "normalize_obs", "_normalize_obs")
+_STEPPING = ("reset", "step_wait", "transform_step")
 
 
 def layer_name(layer: sb3.VecEnv) -> str:
@@ -45,11 +45,13 @@ class Named(Transform):
 
 @dataclasses.dataclass
 class Passive(Named):
-    """A layer that is not known to change observations or actions."""
+    """A layer that changes no observation and no action, or of which the user has said that it only serves training."""
 
     kind = "passive"
     #: Whether the user has said that it only serves training.
     ignored: bool = False
+    #: False in earlier formats, which judged a layer by a few made-up steps.
+    certain: bool = False
 
     @property
     def affects_policy(self) -> bool:
@@ -63,7 +65,7 @@ class Passive(Named):
 
 @dataclasses.dataclass
 class Custom(Named):
-    """A user's own layer that is declared or seen to change observations or actions."""
+    """A user's own layer that may change observations or actions."""
 
     kind = "custom"
     replayable = False
@@ -110,6 +112,12 @@ def transform_from(entry: Entry) -> Transform:
     raise ValueError(f"it has a layer of the unknown type {entry['type']!r}. Upgrade vecenv")
 
 
+def names_of(layers: Iterable[IgnoredLayer]) -> set[str]:
+    return {
+        each if isinstance(each, str) else (each if isinstance(each, type) else type(each)).__name__ for each in layers
+    }
+
+
 def is_named(layer: sb3.VecEnv, by: IgnoredLayer) -> bool:
     if isinstance(layer, StandIn):
         return getattr(by, "__name__", by) == str(layer.transform)
@@ -131,22 +139,19 @@ def transform_of(layer: sb3.VecEnvWrapper, ignored: Iterable[IgnoredLayer] = ())
         return Passive(name, ignored=True)
     base = next((kind for kind in type(layer).__mro__ if kind in KINDS), sb3.VecEnvWrapper)
     replayed = KINDS[base].transform if base in KINDS else None
-    transform = (replayed and replayed.of(layer)) or Passive(name)
-    if not overrides(layer, base, *_DECLARING, "reset", "step_wait", "transform_step") and (
-        type(layer) is base or base is not Layer
-    ):
+    transform = (replayed and replayed.of(layer)) or Passive(name, certain=True)
+    if type(layer) is base and not overrides(layer, base, *_DECLARING, *_STEPPING):
         return transform
-    inner = layer.venv
-    changes: bool | None = overrides(layer, base, *_DECLARING)
-    if inner is not None and not changes:
+    # What `transform_step` does shows in the real steps. What any other of these methods does cannot be seen.
+    watched = isinstance(layer, Layer) and not replayed
+    changes = overrides(layer, base, *_DECLARING, *_STEPPING[: -1 if watched else None])
+    if watched:
+        changes = changes or vars(layer).get("_changed_observations", False)
+    if (inner := layer.venv) is not None:
         reshapes = not replayed and layer.observation_space != inner.observation_space
         changes = (
-            reshapes or layer.action_space != inner.action_space or differs(layer, lambda venv: wrap(venv, [transform]))
+            changes or reshapes or (not isinstance(transform, Flatten) and layer.action_space != inner.action_space)
         )
-    if changes is None and base is Layer:
-        changes = True  # it was made to change something, and cannot be shown not to
-    elif changes is None and replayed:
-        warn(f"{name} could not be tried out, so it is taken to treat observations as {base.__name__} does.")
     return Custom(name, space_to_json(layer.observation_space)) if changes else transform
 
 

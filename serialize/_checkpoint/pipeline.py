@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from vecenv.serialize._checkpoint.layers import IgnoredLayer, Passive, transform_of
+from vecenv.serialize._checkpoint.layers import IgnoredLayer, Named, Passive, names_of, transform_of
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
 from vecenv.wrappers._layer import chain, is_layer
 from vecenv.wrappers._transforms.base import Transform
@@ -31,6 +31,17 @@ class Pipeline:
         return cls(
             members[0].observation_space, own_action_space(members), [transform_of(each, ignored) for each in layers]
         )
+
+    def ignore(self, layers: Sequence[IgnoredLayer]) -> None:
+        """Take the user's word, after the save, that these layers only serve training."""
+        names, space = names_of(layers), self.observation_space
+        for position, transform in enumerate(self.transforms):
+            gives = transform.output_space(space)
+            if isinstance(transform, Named) and transform.name.rpartition(".")[2] in names:
+                if shape_of(gives) != shape_of(space):
+                    raise ValueError(f"{transform} changes the shape of observations, so it cannot be ignored.")
+                self.transforms[position] = Passive(transform.name, ignored=True)
+            space = gives
 
     def __str__(self) -> str:
         return " -> ".join(["environment", *(str(t) for t in self.transforms if not isinstance(t, Passive))])

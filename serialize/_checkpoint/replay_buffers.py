@@ -5,9 +5,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 
-from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer
+from vecenv._algorithms.episode_ends import has_independent_rows
 from vecenv._batches import by_key, map_arrays
 from vecenv._renamed import Unpickler
 from vecenv.serialize._checkpoint.pieces import Pieces
@@ -16,14 +16,6 @@ _FIELDS = ("observations", "next_observations", "actions", "rewards", "dones", "
 _HER_FIELDS = ("infos", "ep_start", "ep_length")
 # A piece is about 1/200 of its array, within these bounds.
 _PIECE_BYTES = 2**16, 2**23
-
-
-def has_independent_rows(buffer: Any) -> bool:
-    """Whether transitions stand alone. HER, n-step returns and `optimize_memory_usage` read along a column."""
-    plain = type(buffer) in (ReplayBuffer, DictReplayBuffer) or (
-        type(buffer) is FrameStackReplayBuffer and buffer.n_steps == 1
-    )
-    return plain and not buffer.optimize_memory_usage
 
 
 class _Writer(pickle.Pickler):
@@ -105,17 +97,6 @@ def _pad_lazily(used: np.ndarray, widths: list[tuple[int, int]]) -> np.ndarray:
     return whole
 
 
-def end_episodes(buffer: Any) -> None:
-    """Mark the episodes under way as cut off, in a buffer that reads along its columns."""
-    if isinstance(buffer, HerReplayBuffer):
-        buffer.truncate_last_trajectory()
-    elif isinstance(buffer, ReplayBuffer) and not has_independent_rows(buffer) and buffer.size():
-        last = buffer.pos - 1
-        if buffer.handle_timeout_termination:
-            buffer.timeouts[last] = np.where(buffer.dones[last], buffer.timeouts[last], 1)
-            buffer.dones[last] = 1
-
-
 def restore(model: Any, saved: Any) -> None:
     """Give `model` the transitions in `saved`, laid out for its own number of environments."""
     if saved.n_envs == model.n_envs:
@@ -127,7 +108,7 @@ def restore(model: Any, saved: Any) -> None:
     if not has_independent_rows(saved):
         raise ValueError(
             f"The saved {type(saved).__name__} keeps the episodes of {saved.n_envs} environments in order, so it "
-            f"cannot serve {model.n_envs}. Use {saved.n_envs} environments, or resume without the buffer."
+            f"cannot serve {model.n_envs}. Use {saved.n_envs} environments, or pass replay_buffer=False."
         )
     buffer = model.replay_buffer
     oldest_first = (np.arange(saved.size()) + (saved.pos if saved.full else 0)) % saved.buffer_size

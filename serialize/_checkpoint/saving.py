@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from vecenv.serialize._checkpoint.pipeline import Pipeline, training_chain
 def save_stable_model(
     output_dir: PathLike,
     model: BaseAlgorithm,
-    vec_normalize: VecEnv | None = None,
+    vec_normalize: VecEnv | Literal[False] | None = None,
     *,
     replay_buffer: bool = False,
     ignore_layers: Sequence[IgnoredLayer] = (),
@@ -36,6 +36,7 @@ def save_stable_model(
     If the save is cut off, the folder holds the checkpoint that it had before, or else the whole new one.
 
     :param vec_normalize: needed only if the model has no environment, or to save other statistics than its own.
+        False says that a model with no environment has no layers.
     :param replay_buffer: also save an off-policy model's buffer, for `load_model`.
     :param ignore_layers: your layers, or their classes, that only serve training. The policy plays without them.
     :raises TypeError: if the model's policy is not a torch network.
@@ -53,7 +54,9 @@ def write_agent(folder: Path, agent: Agent, model: BaseAlgorithm, with_buffer: b
     write_checkpoint(folder, agent, {REPLAY_BUFFER: partial(replay_buffers.write, buffer)} if with_buffer else None)
 
 
-def agent_of(folder: Path, model: BaseAlgorithm, given: VecEnv | None, ignored: Sequence[IgnoredLayer]) -> Agent:
+def agent_of(
+    folder: Path, model: BaseAlgorithm, given: VecEnv | Literal[False] | None, ignored: Sequence[IgnoredLayer]
+) -> Agent:
     """Record a model as it is now."""
     if not isinstance(model, BaseAlgorithm):
         raise TypeError(f"The order is save_stable_model(output_dir, model), but model is a {type(model).__name__}.")
@@ -62,9 +65,14 @@ def agent_of(folder: Path, model: BaseAlgorithm, given: VecEnv | None, ignored: 
             f"The policy of {class_name(type(model))} has no torch weights, so vecenv could not play it. Use the "
             "model's own save(), and VecNormalize.save()."
         )
-    if model.get_env() is None and given is None:
-        warn("The model has no environment, so it is saved with no layers. Pass any as vec_normalize.")
-    members = training_chain(model, given)
+    # Only an on-policy model shows that it had no normalizer. A missing stack would fail at the first step.
+    may_be_normalized = hasattr(model, "replay_buffer") or vars(model).get("_last_original_obs") is not None
+    if model.get_env() is None and given is None and may_be_normalized:
+        raise ValueError(
+            "The model has no environment, so its statistics would not be saved. Pass its layers as vec_normalize, "
+            "or vec_normalize=False if it was trained without any."
+        )
+    members = training_chain(model, None if given is False else given)
     if unknown := [each for each in ignored if not any(is_named(layer, each) for layer in members)]:
         raise ValueError(f"ignore_layers has {unknown[0]!r}, which is not one of the model's layers.")
     pipeline = Pipeline.of(members, ignored)

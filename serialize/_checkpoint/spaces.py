@@ -34,6 +34,18 @@ def _dtype_of(space: spaces.Space) -> dict[str, str]:
     return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
 
 
+def _key_to_json(key: object) -> object:
+    if isinstance(key, tuple):
+        return list(map(_key_to_json, key))
+    if not isinstance(key := key.item() if isinstance(key, np.generic) else key, str | int | float | None):
+        raise ValueError(f"A checkpoint cannot hold the key {key!r} of a Dict space. Use text, numbers or tuples.")
+    return key
+
+
+def _key_from_json(key: object) -> Any:
+    return tuple(map(_key_from_json, key)) if isinstance(key, list) else key
+
+
 def space_to_json(space: spaces.Space) -> dict[str, Any]:
     """Describe a space in plain data. One that no SB3 policy takes is described by its name alone."""
     if isinstance(space, spaces.Box):
@@ -47,9 +59,15 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, spaces.Dict):
         # Pairs, because their order matters and an editor may sort an object's keys.
-        return {"type": "Dict", "spaces": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
-    if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+        return {
+            "type": "Dict",
+            "spaces": [[_key_to_json(key), space_to_json(part)] for key, part in space.spaces.items()],
+        }
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        return {
+            "type": "Tuple" if isinstance(space, spaces.Tuple) else "OneOf",
+            "spaces": [space_to_json(part) for part in space.spaces],
+        }
     return {"type": "Other", "name": type(space).__name__}
 
 
@@ -73,9 +91,9 @@ def space_from_json(entry: dict[str, Any]) -> spaces.Space:
     if kind == "MultiBinary":
         return spaces.MultiBinary(entry["n"])
     if kind == "Dict":
-        return spaces.Dict([(key, space_from_json(part)) for key, part in entry["spaces"]])
-    if kind == "Tuple":
-        return spaces.Tuple(map(space_from_json, entry["spaces"]))
+        return spaces.Dict([(_key_from_json(key), space_from_json(part)) for key, part in entry["spaces"]])
+    if kind in ("Tuple", "OneOf"):
+        return (spaces.Tuple if kind == "Tuple" else spaces.OneOf)(map(space_from_json, entry["spaces"]))
     if kind == "Other":
         return spaces.Space()
     raise ValueError(f"it has a space of the unknown type {kind!r}")
@@ -85,7 +103,7 @@ def shape_of(space: spaces.Space) -> Any:
     """What two spaces must share for a network to take both."""
     if isinstance(space, spaces.Dict):
         return {key: shape_of(part) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
         return [shape_of(part) for part in space.spaces]
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return f"{type(space).__name__}({space.n if isinstance(space, spaces.Discrete) else space.nvec})"

@@ -115,7 +115,7 @@ def find_config(folder: Path, model: Path | None) -> Path | None:
     return _the_one(configs, "settings files", folder, "Move the model and its own folder to a folder of their own.")
 
 
-def find_statistics(folder: Path, model: Path | None, notes: list[str]) -> Path | None:
+def find_statistics(folder: Path, model: Path | None) -> Path | None:
     """Return the statistics that go with `model`, or with the folder if no model is named."""
     files = [file for side in side_folders(folder, model) for file in _files(side) if is_statistics(file)]
     if model and checkpoint_folder(folder):
@@ -133,7 +133,10 @@ def find_statistics(folder: Path, model: Path | None, notes: list[str]) -> Path 
                 f"{own} is missing, and the statistics of another step would be wrong for {model.name}."
             )
         if len(files) == 1:
-            notes.append(f"{model.name} has no statistics of its own step, so it gets those in {files[0].name}.")
+            raise ValueError(
+                f"{model} has no statistics of its own step, and those in {files[0].name} may be of another. To use "
+                "them, name that file with statistics=..."
+            )
     elif numbered and not files:
         raise ValueError(
             f"{model} has no statistics of its own; {', '.join(file.name for file in numbered)} belong to "

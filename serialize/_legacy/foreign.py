@@ -38,7 +38,7 @@ def read_statistics(path: Path, config: ZooConfig | None) -> Normalize:
 
 
 def read_settings(
-    folder: Path, model: Path | None, named: Path | Literal[False] | None, notes: list[str]
+    folder: Path, model: Path | None, named: Path | Literal[False] | None
 ) -> tuple[ZooConfig | None, Normalize | None]:
     """Return the zoo's settings and the normalizer that go with `model`, where there are any."""
     config_path = discovery.find_config(folder, model)
@@ -46,7 +46,7 @@ def read_settings(
     normalize = config.normalize if config else None
     if named is False or (normalize is False and not named):
         return config, None
-    if path := named or discovery.find_statistics(folder, model, notes):
+    if path := named or discovery.find_statistics(folder, model):
         return config, read_statistics(path, config)
     if isinstance(normalize, dict):
         raise FileNotFoundError(
@@ -75,7 +75,7 @@ def read_foreign(path: Path, venv: VecEnv | None, statistics: Path | Literal[Fal
             )
     else:
         layout, algorithm, archive = read_tensorflow_agent(model, content, venv, notes)
-    config, normalizer = read_settings(model.parent, model, statistics, notes)
+    config, normalizer = read_settings(model.parent, model, statistics)
     if statistics is None and not (config and config.normalize is not None):
         normalizer = vetted(archive, normalizer, notes)
     pipeline = _pipeline(archive, normalizer, config.frame_stack if config else None, venv)

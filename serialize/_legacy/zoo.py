@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vecenv._engine.description import Description, plain_arguments
+from vecenv._engine.description import Description, WrapperEntry, plain_arguments
 from vecenv._files import naming, read_bytes
 from vecenv._lazy import require
 from vecenv.wrappers._statistics.files import DEFAULTS
@@ -25,7 +25,7 @@ class ZooConfig:
     normalize: dict[str, Any] | bool | None = None
     wrappers: list[str] = dataclasses.field(default_factory=list)
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    #: None unless the files describe all of it.
+    #: None unless the files name it.
     environment: Description | None = None
 
 
@@ -41,9 +41,13 @@ def read_config(path: Path) -> ZooConfig:
         config = ZooConfig(frame_stack, _normalize(settings.get("normalize")), wrappers)
     for source in (settings, arguments):
         config.env_kwargs |= source["env_kwargs"] if isinstance(source.get("env_kwargs"), dict) else {}
-    if isinstance(arguments.get("env"), str) and not wrappers:
-        kwargs = plain_arguments(config.env_kwargs)
-        config.environment = {"id": arguments["env"], "module": None, "kwargs": kwargs, "wrappers": []}
+    if isinstance(arguments.get("env"), str):
+        entries: list[WrapperEntry] = [
+            {"name": ":".join(name.rsplit(".", 1)), "kwargs": None, "implied": False}
+            for name in _wrapper_names(settings.get("env_wrapper"))
+        ]
+        kwargs = None if settings.get("vec_env_wrapper") else plain_arguments(config.env_kwargs)
+        config.environment = {"id": arguments["env"], "module": None, "kwargs": kwargs, "wrappers": entries}
     return config
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +21,7 @@ from vecenv._policies.stock import generators_kept
 from vecenv._types import Key, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
 from vecenv.serialize._checkpoint.environments import warn_of_wrappers
+from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import space_to_json
 from vecenv.serialize._onnx.policy import METADATA_KEY, OnnxPolicy, dotted
@@ -27,6 +29,7 @@ from vecenv.serialize._play.normalize_policy import NormalizePolicy
 from vecenv.serialize._play.pipeline import stand_in
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import chain
+from vecenv.wrappers._transforms import one_of
 from vecenv.wrappers._transforms.flatten import Flatten
 
 _MEANINGS = {
@@ -44,6 +47,7 @@ def export_onnx(
     *,
     statistics: Statistics = None,
     custom_objects: dict[str, Any] | None = None,
+    ignore_layers: Sequence[IgnoredLayer] = (),
 ) -> None:
     """Write one ONNX file that takes raw observations and returns the deterministic actions. Needs the extra `onnx`.
 
@@ -52,14 +56,16 @@ def export_onnx(
     maskable policy, `action_masks`. Outputs: `action` (or `action.PATH`), and
     `next_NAME` for each history and state.
 
-    :param statistics: as for `load_policy`, as is `custom_objects`.
+    :param statistics: as for `load_policy`, as are the other arguments.
     :raises ValueError: if the graph does not act as the policy does on made-up observations. Nothing is written then.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require(module, "onnx", "export_onnx")
-    agent = read_agent(checkpoint_dir, None, statistics, custom_objects=custom_objects)
+    agent = read_agent(checkpoint_dir, None, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers)
+    if one_of.occurs_in(agent.pipeline.observation_space) or one_of.occurs_in(agent.pipeline.action_space):
+        raise ValueError(f"{checkpoint_dir} has a OneOf space, which no ONNX tensor can hold. Use load_policy.")
     layers = stand_in(agent.pipeline)
-    agent.warn_of_notes()
+    agent.check_environment()
     warn_of_wrappers(agent.environment, output_file)
     policy = agent.archive.policy("cpu")
     graph = _Graph(policy, Pipeline.of(chain(layers))).eval()

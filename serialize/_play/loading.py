@@ -3,15 +3,18 @@
 import inspect
 import io
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import VectorizedActionNoise
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.episode_ends import end_episodes
 from vecenv._algorithms.fast_paths import require_fused_extra
 from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
 from vecenv._algorithms.on_policy import A2C, PPO
@@ -20,9 +23,11 @@ from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import as_path
+from vecenv._nested import leaves
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import algorithms, environments, replay_buffers
 from vecenv.serialize._checkpoint.agent import Agent, read_checkpoint
+from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._checkpoint.spaces import shape_of
 from vecenv.serialize._legacy import discovery
 from vecenv.serialize._legacy.foreign import read_settings
@@ -51,6 +56,7 @@ def load_policy(
     statistics: Statistics = None,
     device: str = "cpu",
     custom_objects: dict[str, Any] | None = None,
+    ignore_layers: Sequence[IgnoredLayer] = (),
 ) -> NormalizePolicy:
     """Load a saved agent to play. The result also works as a context manager.
 
@@ -61,11 +67,12 @@ def load_policy(
     :param venv: the environment to play. The policy applies only the layers that this lacks.
     :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
     :param custom_objects: stand-ins for what another Python pickled, such as `{"policy_kwargs": ...}`.
+    :param ignore_layers: your layers and wrappers, or their names, that only served training.
     :return: a policy whose `predict` takes the observations of `venv`, or of the bare environment.
     :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
     """
     venv = vectorized(venv)
-    agent = read_agent(policy_path, venv, statistics, custom_objects=custom_objects)
+    agent = read_agent(policy_path, venv, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers)
     algorithms.check_type(policy_type, agent.algorithm, policy_path)
     return policy_of(agent, venv, device)
 
@@ -78,6 +85,7 @@ def load_model(
     algorithm: type[BaseAlgorithm] | None = None,
     statistics: Statistics = None,
     fused: bool = False,
+    ignore_layers: Sequence[IgnoredLayer] = (),
     **kwargs: Any,
 ) -> Any:
     """Load a model to train on, with its layers rebuilt around `venv`, which may be of any size.
@@ -86,17 +94,18 @@ def load_model(
     A seeded run starts episodes that it has not seen.
 
     :param venv: the bare environment, inside any layers of your own. Those are moved to their places in training.
-    :param replay_buffer: whether to load the saved buffer too. The default leaves it, and warns if there is one.
+    :param replay_buffer: whether to load the saved buffer too. The default loads it if there is one.
     :param algorithm: the class to load as. The default is the class that was saved, if that can be imported.
     :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
     :param fused: train on with the compiled kernels. One of SB3's classes is then loaded as vecenv's.
+    :param ignore_layers: your layers and wrappers, or their names, without which training goes on.
     :param kwargs: for SB3's `load`, such as `device` or `custom_objects`.
     :return: the model. Its `get_env()` is `venv` with the layers around it.
     :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
     """
     venv = vectorized(venv)
     supplied = dict(kwargs.pop("custom_objects", None) or {})
-    agent = read_agent(path, venv, statistics, bool(replay_buffer), supplied)
+    agent = read_agent(path, venv, statistics, replay_buffer is not False, supplied, ignore_layers)
     if not agent.trainable:
         raise ValueError(f"{path} is from {agent.layout}, which can be played but not trained on. Use load_policy.")
     if replay_buffer and agent.replay_buffer is None:
@@ -105,11 +114,16 @@ def load_model(
     algorithms.check_type(kind, agent.algorithm, path)
     if fused:
         kind, kwargs = _fused(kind, kwargs)
-    layered = for_training(agent.pipeline, venv)
-    agent.warn_of_notes(venv)
+    for normalizer in agent.pipeline.normalizers:
+        normalizer.state.pop("observation_space", None)  # an integer one would have training round its observations
+    layered = for_training(agent.pipeline, venv, agent.ignored)
+    agent.check_environment(venv)
     gives, takes = layered.observation_space, agent.archive.space("observation_space")
     if gives != takes and shape_of(gives) == shape_of(takes) and "observation_space" not in supplied:
-        warn(f"{path} was trained on observations from {takes}, and goes on with those of venv, {gives}.")
+        if _images_in(gives) != _images_in(takes):  # the policy uses its bounds for nothing else
+            raise ValueError(
+                f"{path} was trained on observations from {takes}, but venv has {gives}: only one is an image."
+            )
         supplied["observation_space"] = gives
     seed = vars(chain(venv)[0]).get("_seeds", [None])[0]
     model = kind.load(io.BytesIO(agent.archive.modernized()), env=layered, custom_objects=supplied, **kwargs)
@@ -119,12 +133,14 @@ def load_model(
     if isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != model.n_envs:
         model.action_noise = model.action_noise.base_noise  # learn() vectorizes it again
     LOADED.add(model)
-    if replay_buffer:
+    if agent.replay_buffer is not None and hasattr(model, "replay_buffer"):
         replay_buffers.restore(model, agent.replay_buffer)
-        replay_buffers.end_episodes(vars(model)["replay_buffer"])
-    elif replay_buffer is None and agent.buffer_file and hasattr(model, "replay_buffer"):
-        warn(f"{agent.buffer_file} is not loaded, so training goes on with an empty buffer. Pass replay_buffer=True.")
+        end_episodes(model.replay_buffer)
     return model
+
+
+def _images_in(space: gym.Space) -> list[bool]:
+    return [is_image_space(part) for part in leaves(space).values()]
 
 
 def _fused(kind: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -144,8 +160,11 @@ def _saved_class(agent: Agent, path: PathLike) -> Any:
             inspect.signature(kind).bind(policy=None, env=None, device=None, _init_setup_model=False)
             return kind
     stock = algorithms.class_of(agent.algorithm, path)
-    if name:
-        warn(f"{path} was trained by {name}, which cannot be loaded here, so it is a plain {stock.__name__} now.")
+    if name and not name.startswith("vecenv."):  # a distributed algorithm goes on with venv, as its stock class
+        raise ValueError(
+            f"{path} was trained by {name}, which cannot be loaded here. Define or import that class first, or name "
+            f"the class to go on with, as in algorithm={stock.__name__}."
+        )
     return stock
 
 
@@ -162,12 +181,9 @@ def load_vec_normalize(root_dir: PathLike, venv: VecEnv) -> VecNormalize:
     if folder := discovery.checkpoint_folder(path):
         saved = max(read_checkpoint(folder).pipeline.normalizers, key=lambda each: each.affects_policy, default=None)
     else:
-        notes: list[str] = []
         file = None if path.is_dir() else path
         named = file if file and (discovery.is_statistics(file) or discovery.holds_statistics(file)) else None
-        saved = read_settings(path.parent if file else path, file, named, notes)[1]
-        for note in notes:
-            warn(note)
+        saved = read_settings(path.parent if file else path, file, named)[1]
     if saved is None:
         raise FileNotFoundError(
             f"{path} has no statistics: no vec_normalize.pkl, vecnormalize.pkl, normalize.pkl or obs_rms.pkl."

@@ -1,6 +1,7 @@
 """A policy that takes the bare environment's observations."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,19 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.utils import is_vectorized_observation
 
 from vecenv._batches import map_arrays
-from vecenv._errors import warn
+from vecenv._lazy import maskable_policy_class
 from vecenv._nested import assemble, leaves, part_at
 from vecenv._policies.gate import Gate
 from vecenv._policies.policy import RecurrentState
 from vecenv._types import Observations, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
-from vecenv.serialize._checkpoint.layers import transform_of
+from vecenv.serialize._checkpoint.layers import IgnoredLayer, transform_of
 from vecenv.serialize._checkpoint.pipeline import training_chain
 from vecenv.serialize._checkpoint.spaces import shape_of
 from vecenv.serialize._play.pipeline import stand_in
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import is_layer
+from vecenv.wrappers._transforms import one_of
 from vecenv.wrappers._transforms.base import State, Transform, initial_states
 from vecenv.wrappers._transforms.flatten import Flatten
 from vecenv.wrappers._transforms.normalize import Normalize
@@ -34,9 +36,12 @@ class NormalizePolicy:
     :param policy: any SB3 model or policy.
     :param vec_normalize: the `VecNormalize`, or the outermost layer. All the layers beneath it are
         applied too, as are those around it in the model's own environment.
+    :param ignore_layers: your layers that only serve training.
     """
 
-    def __init__(self, policy: Any, vec_normalize: sb3.VecEnv | None = None) -> None:
+    def __init__(
+        self, policy: Any, vec_normalize: sb3.VecEnv | None = None, *, ignore_layers: Sequence[IgnoredLayer] = ()
+    ) -> None:
         members = training_chain(policy, vec_normalize)
         self.policy = policy
         #: The spaces of the bare environment.
@@ -44,23 +49,21 @@ class NormalizePolicy:
         self.action_space: spaces.Space = getattr(policy, "action_space", members[-1].action_space)
         self._transforms: list[Transform] = []
         for layer in filter(is_layer, members):
-            transform = Normalize.of(layer) or transform_of(layer)  # even a subclass's formula can be called here
+            transform = Normalize.of(layer) or transform_of(layer, ignore_layers)
             if transform.replayable:
                 self._transforms += [transform] * (transform.affects_policy or isinstance(transform, Normalize))
-            elif self.vec_normalize:
-                raise ValueError(
-                    f"{transform} lies between VecNormalize and the policy, and cannot be replayed. "
-                    "Use the policy itself, on an environment that has all the layers."
-                )
             else:
-                warn(f"{transform} cannot be replayed, so predict() must be given the observations that it returns.")
-                self._transforms, self.observation_space = [], layer.observation_space
+                raise ValueError(
+                    f"{transform} may change observations or actions, and cannot be replayed. Use the policy itself, "
+                    f"on an environment that has all the layers, or pass ignore_layers=[{str(transform)!r}]."
+                )
         self._policys_actions = self.action_space
         self._flat_actions = [each.actions for each in self._transforms[::-1] if isinstance(each, Flatten)]
         self.action_space = self._flat_actions[-1].source if self._flat_actions else self.action_space
         #: With no rows: they only give the shapes.
         self._blanks = initial_states(self._transforms, self.observation_space, 0)
         self._exploration_rate = 0.0
+        self._needs_masks = isinstance(getattr(policy, "policy", policy), maskable_policy_class())
         self._lean = Gate()
 
     @classmethod
@@ -71,9 +74,12 @@ class NormalizePolicy:
         device: str = "cpu",
         statistics: Statistics = None,
         custom_objects: dict[str, Any] | None = None,
+        ignore_layers: Sequence[IgnoredLayer] = (),
     ) -> "NormalizePolicy":
         """Load a checkpoint, or any other known layout. The arguments are those of `load_policy`."""
-        return policy_of(read_agent(path, None, statistics, custom_objects=custom_objects), None, device)
+        return policy_of(
+            read_agent(path, None, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers), None, device
+        )
 
     @property
     def vec_normalize(self) -> sb3.VecNormalize | None:
@@ -95,6 +101,11 @@ class NormalizePolicy:
         :param kwargs: for the policy, such as `action_masks`.
         :raises ValueError: if the observation has another shape, or a stacking policy lacks what it needs.
         """
+        if self._needs_masks and "action_masks" not in kwargs:
+            raise ValueError(
+                "This policy is maskable, and would play forbidden actions. Pass action_masks=, as evaluate_policy "
+                "from sb3_contrib.common.maskable.evaluation does. If the environment has none, pass action_masks=None."
+            )
         batched = True
         histories: list[State] = []
         if episode_start is not None:
@@ -128,6 +139,7 @@ class NormalizePolicy:
         """Cast as the backend does in training, and add the batch axis if it is missing."""
         space = self.observation_space
         is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+        is_pair = is_pair and not isinstance(space, spaces.OneOf)
         if is_pair and not (isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)):
             raise ValueError("predict() was given the (observation, info) pair of reset(). Pass the observation alone.")
         if type(observation) is np.ndarray and type(space) is spaces.Box and observation.shape == space.shape:
@@ -154,7 +166,7 @@ class NormalizePolicy:
         self, batch: Observations, state: RecurrentState, episode_start: np.ndarray | None
     ) -> tuple[list[State], RecurrentState]:
         """Return copies of the layers' part of `state`, and the policy's own part."""
-        n_rows = len(part_at(batch, next(iter(leaves(self.observation_space)))))
+        n_rows = len(batch if isinstance(batch, list) else part_at(batch, next(iter(leaves(self.observation_space)))))
         if episode_start is None or len(episode_start) != n_rows:
             raise ValueError(
                 f"This policy stacks frames, so it needs episode_start: for each of the {n_rows} observations, "
@@ -175,6 +187,9 @@ class NormalizePolicy:
 
 
 def _nested_batch(observation: Observations, space: spaces.Space) -> tuple[Observations, bool]:
+    if one_of.occurs_in(space):
+        is_batch = one_of.is_batch(space, observation)
+        return one_of.rows_of(observation) if is_batch else [observation], is_batch
     parts, batched = {}, set()
     for path, leaf in leaves(space).items():
         part = np.asarray(part_at(observation, path), leaf.dtype)
@@ -189,9 +204,11 @@ def _nested_batch(observation: Observations, space: spaces.Space) -> tuple[Obser
 def policy_of(agent: Agent, venv: sb3.VecEnv | None, device: str) -> NormalizePolicy:
     """Build a saved agent's policy, with the layers that `venv` lacks."""
     layers = stand_in(agent.pipeline, venv)
-    agent.warn_of_notes(venv)
+    agent.check_environment(venv)
     policy = NormalizePolicy(agent.archive.policy(device), layers)
     policy._exploration_rate = agent.archive.data.get("exploration_rate", 0.0)  # noqa: SLF001
+    if venv is not None and policy._needs_masks:  # noqa: SLF001
+        policy._needs_masks = venv.has_attr("action_masks")  # noqa: SLF001
     if policy.vec_normalize:
         policy.vec_normalize.training = False
     return policy

@@ -1,5 +1,7 @@
 """Builds a recorded pipeline again, around an environment that may have some of its layers already."""
 
+import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -74,10 +76,10 @@ def stand_in(pipeline: Pipeline, venv: sb3.VecEnv | None = None) -> sb3.VecEnv:
         raise _needs_venv(pipeline, customs[-1])
     else:
         space, transforms = pipeline.observation_space, pipeline.transforms
-    own = [t for t in pipeline.transforms if isinstance(t, Passive) and not (t.library_class or t.ignored)]
+    own = [t for t in pipeline.transforms if isinstance(t, Passive) and not (t.library_class or t.ignored or t.certain)]
     if absent := [t.name for t in own if not any(map(t.describes, chain(venv)))]:
         warn(
-            f"Training used {', '.join(absent)}, which was not seen to change observations or actions, so the "
+            f"Training used {', '.join(absent)}, which an earlier release saw to change no observation, so the "
             "policy plays without it. If it does change them, pass a venv that has it."
         )
     flattened = venv is not None and any(map(Flatten.of, chain(venv)))
@@ -85,8 +87,9 @@ def stand_in(pipeline: Pipeline, venv: sb3.VecEnv | None = None) -> sb3.VecEnv:
     return wrap(SpacesOnly(space, actions), [t for t in transforms if t.affects_policy])
 
 
-def for_training(pipeline: Pipeline, venv: sb3.VecEnv) -> sb3.VecEnv:
-    """Complete `venv` so that every layer has its place. Those that cannot be rebuilt and are absent are named."""
+def for_training(pipeline: Pipeline, venv: sb3.VecEnv, ignored: Collection[str]) -> sb3.VecEnv:
+    """Complete `venv` so that every layer has its place. The user's own must be there, or be `ignored`."""
+    pipeline = _with_movable_layers(pipeline, venv)
     own = [t.name for t in pipeline.transforms if isinstance(t, Passive) and t.library_class in (None, VecEpisodeHooks)]
     missing = missing_from(pipeline, venv)
     # The user's outermost layers come off, and go back on where training had them.
@@ -102,23 +105,43 @@ def for_training(pipeline: Pipeline, venv: sb3.VecEnv) -> sb3.VecEnv:
             venv = wrap(venv, [transform])
     has = [str(transform_of(layer, own)) for layer in chain(venv)[1:]]
     had = [str(t) for t in pipeline.transforms if str(t) in own or not isinstance(t, Passive)]
-    absent = [name for name in own if name not in [*has, *map(layer_name, peeled)]]
+    absent = [
+        name for name in own if name not in [*has, *map(layer_name, peeled)] and name.rpartition(".")[2] not in ignored
+    ]
     if peeled or (
         set(own) & set(has) and [name for name in has if name in had] != [name for name in had if name in has]
     ):
         raise ValueError(f"The layers of venv are not in the order of training: {' -> '.join(had)}. Reorder them.")
     if absent:
-        warn(f"Training used {', '.join(absent)}, which venv lacks. To train on as before, put that around venv.")
+        raise ValueError(
+            f"Training used {', '.join(absent)}, which venv lacks. Put that around venv, or pass "
+            f"ignore_layers={absent} to train on without it."
+        )
     for subclass in filter(None, (t.subclass for t in missing if isinstance(t, Normalize))):
         warn(f"Training used {subclass}, and goes on with a plain VecNormalize. resumable_learn keeps subclasses.")
     return venv
+
+
+def _with_movable_layers(pipeline: Pipeline, venv: sb3.VecEnv) -> Pipeline:
+    """Around an otherwise bare `venv`, the user's layers can be put in their places, if they change no space."""
+    layers = chain(venv)[1:]
+    if any(t.affects_policy and t.replayable for t in map(transform_of, layers)) or any(
+        (layer.observation_space, layer.action_space) != (layer.venv.observation_space, layer.venv.action_space)
+        for layer in layers
+    ):
+        return pipeline
+    transforms = [
+        Passive(t.name, ignored=True) if isinstance(t, Custom) and any(map(t.describes, layers)) else t
+        for t in pipeline.transforms
+    ]
+    return dataclasses.replace(pipeline, transforms=transforms)
 
 
 def _needs_venv(pipeline: Pipeline, custom: Transform) -> ValueError:
     return ValueError(
         f"Training used {custom}, a layer that may change observations or actions and cannot be replayed, so "
         f"venv must supply it. Pass a venv that has the layers up to and including it: {pipeline}. If it only serves "
-        f"training, save with ignore_layers=[{custom}]."
+        f"training, pass ignore_layers=[{str(custom)!r}] here or to the save, or --ignore-layers {custom}."
     )
 
 

@@ -1,5 +1,6 @@
 """From a path to the agent that is saved there, in whichever layout."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from stable_baselines3.common.vec_env import VecEnv
@@ -8,6 +9,7 @@ from vecenv._files import as_path, open_file
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint.agent import Agent, read_buffer, read_checkpoint
 from vecenv.serialize._checkpoint.folder import REPLAY_BUFFER
+from vecenv.serialize._checkpoint.layers import IgnoredLayer, names_of
 from vecenv.serialize._legacy import discovery
 from vecenv.serialize._legacy.foreign import read_foreign, read_statistics
 from vecenv.wrappers._transforms.normalize import Normalize
@@ -22,6 +24,7 @@ def read_agent(
     statistics: Statistics = None,
     with_buffer: bool = False,
     custom_objects: dict[str, Any] | None = None,
+    ignore_layers: Sequence[IgnoredLayer] = (),
 ) -> Agent:
     """Read a checkpoint or any other known layout, given as its folder or its model file."""
     found = discovery.resolve(as_path(path))
@@ -42,4 +45,6 @@ def read_agent(
             with open_file(agent.buffer_file) as file:
                 agent.replay_buffer = read_buffer(agent.buffer_file, file)
     agent.archive.custom_objects = custom_objects or {}
+    agent.pipeline.ignore(ignore_layers)
+    agent.ignored = names_of(ignore_layers)
     return agent

@@ -17,6 +17,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
 from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.episode_ends import end_episodes
 from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import BadFileError
@@ -225,7 +226,7 @@ class SaveAndRestoreCallback(BaseCallback):
 
 
 def _start_new_episodes(model: Any) -> None:
-    replay_buffers.end_episodes(getattr(model, "replay_buffer", None))
+    end_episodes(getattr(model, "replay_buffer", None))
     if isinstance(chain(model.env)[0], SpacesOnly):
         return  # the environments are on other machines, and start by themselves
     with suppress(AttributeError):  # SuperSuit's cannot be seeded

@@ -34,7 +34,7 @@ _OF_A_LAYER = {"venv", "class_attributes", "metadata", "render_mode", "results_w
 _OF_A_BACKEND = {_MEMORY, "envs", "env_fns", "metadata", "render_mode", "actions", "keys", "closed", "waiting"}
 _OF_A_BACKEND |= {"buf_obs", "buf_rews", "buf_dones", "buf_infos", "observation_space", "action_space"}
 _OF_A_BACKEND |= {"_scheduler", "_shard", "_finalizer", "_description", "_engine", "_writers", "t_start", "_everyone"}
-_OF_A_BACKEND |= {"step_async", "step_wait", "send", "recv"}  # `TimeBreakdown` shadows these
+_OF_A_BACKEND |= {"_vecenv_recipe", "step_async", "step_wait", "send", "recv"}  # `TimeBreakdown` shadows these
 
 
 class Restored(NamedTuple):

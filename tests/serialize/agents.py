@@ -61,6 +61,7 @@ def actions_of(policy, venv, n_steps, masked=False):
     observations, state, starts, actions = venv.reset(), None, np.ones(venv.num_envs, bool), []
     for _ in range(n_steps):
         masks = {"action_masks": np.stack(venv.env_method("action_masks"))} if masked else {}
+        masks = {"action_masks": None} if masked is None else masks
         action, state = policy.predict(observations, state, starts, deterministic=True, **masks)
         observations, _, starts, _ = venv.step(action)
         actions.append(action)

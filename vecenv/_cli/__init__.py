@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from vecenv._version import __version__
@@ -22,6 +24,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object, such as '{{"g": 9.8}}'""")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,6 +59,9 @@ def _parser() -> argparse.ArgumentParser:
         "a saved agent, or its .onnx file",
     )
     evaluate.add_argument("--env", metavar="ID", help=f"{_ENV_HELP} (default: the one that it was trained on)")
+    evaluate.add_argument(
+        "--env-kwargs", type=_json_object, default={}, metavar="JSON", help="arguments for the environment"
+    )
     evaluate.add_argument("--episodes", type=_positive, default=20, help="how many (default: 20)")
     evaluate.add_argument("--seed", type=int, default=0, help="episode i is reset with SEED + i (default: 0)")
     evaluate.add_argument("--stochastic", action="store_true", help="sample the actions")
@@ -63,6 +75,14 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", "write a saved agent as one ONNX file, and check it", "PATH")
     export.add_argument("out", metavar="OUT", help="the file to write")
 
+    for command in (evaluate, export):
+        command.add_argument(
+            "--ignore-layers",
+            nargs="+",
+            default=[],
+            metavar="NAME",
+            help="layers and wrappers that only served training",
+        )
     for command in (inspect, evaluate, convert, export):
         choice = command.add_mutually_exclusive_group()
         choice.add_argument("--statistics", metavar="FILE", help="the statistics to use")

@@ -66,7 +66,9 @@ def inspect(path: str, json: bool, statistics: Statistics) -> None:
 def convert(src: str, dst: str, env: str | None, statistics: Statistics) -> None:
     """Write a checkpoint. The source's files are never overwritten."""
     with ExitStack() as stack:
-        agent = read_agent(src, stack.enter_context(DummyVecEnv([lambda: make_env(env)])) if env else None, statistics)
+        agent = read_agent(
+            src, stack.enter_context(DummyVecEnv([lambda: make_env(env, {})])) if env else None, statistics
+        )
     sources = [agent.archive.path, *(str(each.source) for each in agent.pipeline.normalizers)]
     if any(Path(source).parent.resolve() == as_path(dst).resolve() for source in sources):
         raise ValueError(f"{dst} holds the source's own files, which would be overwritten. Name another folder.")
@@ -77,7 +79,7 @@ def convert(src: str, dst: str, env: str | None, statistics: Statistics) -> None
     print(f"Wrote {dst}: {agent.algorithm}, {agent.pipeline}")
 
 
-def export(path: str, out: str, statistics: Statistics) -> None:
+def export(path: str, out: str, statistics: Statistics, ignore_layers: list[str]) -> None:
     """Write an ONNX file."""
-    export_onnx(path, out, statistics=statistics)
+    export_onnx(path, out, statistics=statistics, ignore_layers=ignore_layers)
     print(f"Wrote {out}, which acts as the policy does")

@@ -31,7 +31,7 @@ def find_env(name: str) -> str | Callable[..., gym.Env]:
     return name
 
 
-def make_env(name: str, **kwargs: Any) -> gym.Env:
-    """Build the environment of that name. A factory is not given `kwargs`."""
+def make_env(name: str, env_kwargs: dict[str, Any], **options: Any) -> gym.Env:
+    """Build the environment of that name. A factory is not given `options`."""
     env = find_env(name)
-    return env() if callable(env) else gym.make(env, **kwargs)
+    return env(**env_kwargs) if callable(env) else gym.make(env, **options | env_kwargs)

@@ -154,7 +154,7 @@ def test_a_damaged_file_is_named_with_the_cause(models, name, damage, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=4), "newer format version 4"),
+        (lambda m: m.update(format_version=99), "newer format version 99"),
         (lambda m: m["files"].update({"../x.pkl": m["files"]["model.pkl"]}), "entry for the file"),
         (lambda m: m["layers"].pop(), "no layer that uses it"),
         (lambda m: m["files"].pop("vec_normalize.pkl"), "damaged"),

@@ -49,8 +49,9 @@ def names(model):
 def test_layers_that_only_matter_in_training_are_named_or_put_in_their_place(tmp_path):
     model = trained(layers=lambda venv: Scaled(vecenv.VecNormalize(VecEpisodeHooks(venv, []))))
     save_stable_model(tmp_path, model)
-    with pytest.warns(UserWarning, match="VecEpisodeHooks, Scaled, which venv lacks"):
+    with pytest.raises(ValueError, match="VecEpisodeHooks, Scaled, which venv lacks"):
         load_model(tmp_path, bare_env("PPO"))
+    assert "Scaled" not in names(load_model(tmp_path, bare_env("PPO"), ignore_layers=[VecEpisodeHooks, "Scaled"]))
     again = load_model(tmp_path, Scaled(VecEpisodeHooks(bare_env("PPO"), [])))
     assert names(again.learn(32)) == names(model)
     with pytest.raises(ValueError, match="not in the order of training"):
@@ -115,8 +116,9 @@ def test_a_model_loads_as_its_class_or_says_which_that_was(tmp_path):
         save_stable_model(tmp_path, kind("MlpPolicy", bare_env("PPO")))
         assert type(load_model(tmp_path, bare_env("PPO"))) is kind
     save_stable_model(tmp_path, type("Gone", (vecenv.PPO,), {})("MlpPolicy", bare_env("PPO")))
-    with pytest.warns(UserWarning, match="Gone, which cannot be loaded here, so it is a plain PPO"):
+    with pytest.raises(ValueError, match="Gone, which cannot be loaded here.*algorithm=PPO"):
         load_model(tmp_path, bare_env("PPO"))
+    assert type(load_model(tmp_path, bare_env("PPO"), algorithm=vecenv.PPO)) is vecenv.PPO
 
 
 def test_ars_with_a_linear_policy_plays_and_a_policy_without_torch_is_refused(tmp_path):
@@ -145,10 +147,10 @@ def test_a_resumed_run_keeps_its_best_and_gets_new_episodes(tmp_path):
     assert learn(model, 5) == 15
 
 
-def test_a_buffer_that_is_left_behind_is_named(tmp_path):
-    save_stable_model(tmp_path, trained("SAC"), replay_buffer=True)
-    with pytest.warns(UserWarning, match="Pass replay_buffer=True"):
-        load_model(tmp_path, bare_env("SAC"))
+def test_a_saved_buffer_is_loaded_unless_the_user_declines(tmp_path):
+    save_stable_model(tmp_path, model := trained("SAC"), replay_buffer=True)
+    assert load_model(tmp_path, bare_env("SAC")).replay_buffer.size() == model.replay_buffer.size() > 0
+    assert load_model(tmp_path, bare_env("SAC"), replay_buffer=False).replay_buffer.size() == 0
 
 
 def test_a_buffer_is_not_copied_to_be_saved_and_sb3_opens_it(tmp_path):

@@ -75,9 +75,10 @@ def test_an_sb3_pair_loads_and_its_algorithm_is_recognised(algorithm, tmp_path):
     model.save(tmp_path / "best_model")
     model.get_env().save(tmp_path / "vecnormalize.pkl")
     assert read_agent(tmp_path).algorithm == algorithm.lower()
-    venv = model.get_env().venv
+    venv, masked = model.get_env().venv, None if "Maskable" in algorithm else False
     assert_same(
-        actions_of(load_policy(algorithm, tmp_path / "best_model"), venv, 9), actions_of(model, model.get_env(), 9)
+        actions_of(load_policy(algorithm, tmp_path / "best_model"), venv, 9, masked),
+        actions_of(model, model.get_env(), 9),
     )
 
 

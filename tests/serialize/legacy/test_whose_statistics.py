@@ -91,10 +91,9 @@ def test_a_zoo_folder_is_read_whole(zoo, tmp_path):
         load_policy("sac", tmp_path / "Env-v0 (1).zip")
 
 
-def test_changed_observation_bounds_are_a_warning(tmp_path):
+def test_changed_observation_bounds_are_taken_from_venv(tmp_path):
     trained(layers="bare").save(tmp_path / "model")
-    with pytest.warns(UserWarning, match="was trained on observations from"):
-        model = load_model(tmp_path, envs.Sampled(spaces.Box(-9, 9, (3,)), envs.CONTINUOUS))
+    model = load_model(tmp_path, envs.Sampled(spaces.Box(-9, 9, (3,)), envs.CONTINUOUS))
     assert model.learn(16, reset_num_timesteps=False).num_timesteps == 48
 
 

@@ -172,14 +172,17 @@ def test_a_users_layer_that_changes_observations_must_be_supplied(tmp_path):
     save_stable_model(tmp_path, model)
     assert [layer["type"] for layer in json.loads((tmp_path / "manifest.json").read_text())["layers"]] == [
         "custom",
-        "passive",
+        "custom",
         "normalize",
     ]
     for venv in (None, bare_env("PPO")):
         with pytest.raises(ValueError, match="Doubling.*venv must supply it"):
-            load_policy("ppo", tmp_path, venv)
+            load_policy("ppo", tmp_path, venv, ignore_layers=[Bonus])
     venv = Doubling(bare_env("PPO"))
-    assert_same(actions_of(load_policy("ppo", tmp_path, venv), venv, 20), actions_of(model, model.get_env(), 20))
+    assert_same(
+        actions_of(load_policy("ppo", tmp_path, venv, ignore_layers=[Bonus]), venv, 20),
+        actions_of(model, model.get_env(), 20),
+    )
 
 
 def test_a_users_layer_outside_the_normalizer_brings_the_saved_statistics(tmp_path):

@@ -1,0 +1,116 @@
+"""Builds the environment of training again, with its monitor where training had it."""
+
+import dataclasses
+import importlib
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+from stable_baselines3.common.monitor import Monitor
+
+from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
+from vecenv._engine.description import Description, arguments_from, members_of
+from vecenv._engine.recipe import Recipe
+from vecenv._engine.snapshots import snapshot
+from vecenv.serialize._checkpoint.environments import find_class, wrapper_names
+
+_STATEFUL = ("NormalizeObservation",)
+
+
+class Scored(gym.Wrapper):
+    """Sees to it that every episode of the monitor beneath it is reported, in `info["episode"]`.
+
+    A wrapper outside the monitor may end an episode. If its reset then goes on with the same game, as after a lost
+    life, there is nothing to report yet. If it starts another, as after a time limit, the monitor would never report.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env if any(isinstance(each, Monitor) for each in members_of(env)) else Monitor(env))
+        self._monitor: Monitor = next(each for each in members_of(self.env) if isinstance(each, Monitor))
+        self._next_start: tuple[Any, dict[str, Any]] | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        start, self._next_start = self._next_start, None
+        if start and seed is None and not options:
+            return start
+        arguments: dict[str, Any] = {"seed": seed, **({"options": options} if options else {})}
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if (terminated or truncated) and "episode" not in info:
+            observation, info, rewards = snapshot(observation), snapshot(info), self._monitor.rewards
+            self._next_start = self.env.reset()
+            if self._monitor.rewards is not rewards:
+                seconds = round(time.time() - self._monitor.t_start, 6)
+                info["episode"] = {"r": round(sum(rewards), 6), "l": len(rewards), "t": seconds}
+        return observation, reward, terminated, truncated, info
+
+
+def env_from_recipe(recipe: Recipe, env_kwargs: Mapping[str, Any]) -> gym.Env:
+    """Its monitor writes no file, and may be reset at any time."""
+    changes = {"env_kwargs": {**recipe.env_kwargs, **env_kwargs}, "monitor_kwargs": {}, "monitor_dir": None}
+    return Scored(dataclasses.replace(recipe, **changes)())  # type: ignore[arg-type]
+
+
+def _refusal(path: object, reason: str) -> ValueError:
+    return ValueError(
+        f"The environment of {path} cannot be built again, as {reason}. Pass it as venv, or on the command line as "
+        "--env ID or --env module:function."
+    )
+
+
+def _checked(description: Description | None, path: object) -> Description:
+    if not (description and (description["id"] or "entry_point" in description)):
+        raise _refusal(path, "no Gymnasium id is recorded, nor a class with plain arguments")
+    if description["kwargs"] is None or description.get("engine", {}).get("options", {}) is None:
+        raise _refusal(path, "its arguments are not plain data")
+    return description
+
+
+def build_env(saved: Description | None, path: object, env_kwargs: Mapping[str, Any]) -> gym.Env:
+    """Only a registered id and subclasses of `gym.Env` are called."""
+    description = _checked(saved, path)
+    if description["id"] not in gym.registry and description["module"] not in (None, "__main__"):
+        with suppress(ImportError):
+            importlib.import_module(str(description["module"]))
+    if not description["id"]:
+        if not (env_class := find_class(description["entry_point"], gym.Env)):
+            raise _refusal(path, f"its class {description['entry_point']} cannot be imported")
+    elif description["id"] not in gym.registry:
+        raise _refusal(path, f"{description['id']} is not registered here")
+    wrappers = []
+    for name, entry in zip(wrapper_names(description), description["wrappers"]):
+        kind = None if entry["implied"] else find_class(entry["name"], gym.Wrapper)
+        if not entry["implied"] and (kind is None or entry["kwargs"] is None or name in _STATEFUL):
+            raise _refusal(
+                path, f"its wrapper {name} cannot be imported, or has arguments or state that were not saved"
+            )
+        wrappers.append((kind, arguments_from(entry["kwargs"])))
+    # Earlier formats do not say where the monitor was. `make_vec_env` puts it beneath the wrappers.
+    wrappers.insert(description.get("monitor", 0), (Monitor, {}))
+    if description["id"]:
+        env = gym.make(description["id"], **{**arguments_from(description["kwargs"]), **env_kwargs})
+    else:
+        env = env_class(**{**arguments_from(description.get("arguments", {})), **env_kwargs})
+    for kind, kwargs in wrappers:
+        env = kind(env, **kwargs) if kind else env
+    return Scored(env)
+
+
+def build_engine(saved: Description, path: object, n_envs: int, env_kwargs: Mapping[str, Any]) -> Any:
+    description = _checked(saved, path)
+    engine = arguments_from(description["engine"])
+    settings = {
+        "env_kwargs": {**arguments_from(description["kwargs"]), **env_kwargs},
+        "vec_env_kwargs": engine["options"],
+    }
+    settings["vec_env_kwargs"].pop("batch_size", None)
+    if engine["name"] not in ("ale", "envpool"):
+        raise ValueError(f"The environment ran on the unknown engine {engine['name']!r}. Upgrade vecenv.")
+    if "atari" in engine:
+        settings["wrapper_kwargs"] = engine["atari"]
+        return make_atari_env(str(description["id"]), n_envs, vec_env_cls=engine["name"], **settings)
+    return make_vec_env(str(description["id"]), n_envs, vec_env_cls="envpool", **settings)
