@@ -1,19 +1,22 @@
 """Reading files with errors that name them, and writing files that are never half there."""
 
 import errno
-import math
+import json
 import os
+import stat
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from vecenv._types import PathLike
 
 _PATIENCE_SECONDS = 10.0 if os.name == "nt" else 0.0
 _T = TypeVar("_T")
+# Within these, a JSON text is parsed in under a second, and takes under 200 MB besides itself.
+_MAX_JSON_CONTAINERS, _MAX_JSON_VALUES = 200_000, 4_000_000
 
 
 class BadFileError(ValueError):
@@ -66,14 +69,39 @@ def remove(path: Path) -> None:
     patiently(path.unlink, missing_ok=True)
 
 
-def read_bytes(path: Path, limit: float = math.inf) -> bytes:
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"it is larger than the limit of {limit / 2**20:g} MiB")
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
     """Return the content of a file of at most `limit` bytes."""
     with naming(path), open_file(path) as file:
-        if os.fstat(file.fileno()).st_size > limit:
-            raise ValueError(f"it is larger than the limit of {limit / 2**20:g} MiB")
-        data = file.read()
+        check_size(os.fstat(file.fileno()).st_size, limit)
+        data = file.read(limit + 1 if not path.is_file() else -1)  # a device has no size, and may have no end
+        check_size(len(data), limit)
         check_start(data[:100])
     return data
+
+
+def parse_json(chunks: Iterable[bytes]) -> Any:
+    """Raise as soon as the text is seen to hold too many values. It may be in any of JSON's encodings."""
+    kept, containers, values = [], 0, 0
+    for chunk in chunks:
+        containers += chunk.count(b"[") + chunk.count(b"{") + chunk.count(b'"') // 2
+        values += chunk.count(b",")
+        if containers > _MAX_JSON_CONTAINERS or values > _MAX_JSON_VALUES:
+            raise ValueError(
+                f"it holds more than the limit of {_MAX_JSON_CONTAINERS:,} lists, objects and texts, or of "
+                f"{_MAX_JSON_VALUES:,} values"
+            )
+        kept.append(chunk)
+    try:
+        return json.loads(b"".join(kept))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"it is cut short, or is not valid JSON ({error})") from None
 
 
 @contextmanager
@@ -87,9 +115,25 @@ def naming_on_failure(path: Path) -> Iterator[None]:
         raise
 
 
-def write_durably(path: Path, content: bytes | memoryview | Callable[[BinaryIO], object]) -> None:
-    """Create `path` from bytes or by a function that writes, and get it onto the disk."""
-    with naming_on_failure(path), open(path, "wb") as file:
+def _create_like(path: Path, others: Iterable[Path]) -> BinaryIO:
+    """Create a file with the permissions and the group of the first of `others` that exists, from its first byte on."""
+    status = next((other.stat() for other in others if other.is_file()), None)
+    if status is None or os.name == "nt":
+        return open(path, "wb")
+    file = open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    with suppress(OSError):  # not a member of that group
+        os.chown(path, -1, status.st_gid)
+    with suppress(OSError):  # some mounted drives have no permissions
+        os.chmod(path, stat.S_IMODE(status.st_mode))
+    return file
+
+
+def write_durably(path: Path, content: bytes | memoryview | Callable[[BinaryIO], object], *like: Path) -> None:
+    """Create `path` from bytes or by a function that writes, and get it onto the disk.
+
+    :param like: it gets the permissions of the first of these that exists.
+    """
+    with naming_on_failure(path), _create_like(path, like) as file:
         content(file) if callable(content) else file.write(content)
         file.flush()
         try:
@@ -115,7 +159,7 @@ def replace_file(path: Path, content: bytes | Callable[[BinaryIO], object]) -> N
     path = Path(os.path.realpath(path))
     staged = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.staged")
     try:
-        write_durably(staged, content)
+        write_durably(staged, content, path)
         move(staged, path)
     except FileNotFoundError as error:
         raise FileNotFoundError(error.errno, error.strerror, str(path)) from None

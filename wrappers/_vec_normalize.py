@@ -378,4 +378,15 @@ def normalize_reward_fn(reward_fn: RewardFn, vec_normalize: sb3.VecNormalize, no
     return on_raw_observations
 
 
-KINDS[VecNormalize] = Kind(Normalize, lambda venv, t: attach(copy.deepcopy(t.state), venv, t.source))
+def rebuild(venv: sb3.VecEnv, saved: Normalize) -> VecNormalize:
+    """Wrap `venv` in a copy of the saved normalizer. A subclass is needed only if it changes observations."""
+    if not (kind := saved.find_subclass()) and (saved.own_formula or saved.own_steps):
+        raise ValueError(
+            f"Training used {saved.subclass}, a subclass of VecNormalize that may normalize in a way of its own. "
+            "Define or import that class first. If it leaves observations to its base, pass "
+            f"ignore_layers=[{saved.subclass!r}]."
+        )
+    return attach(copy.deepcopy(saved.state), venv, saved.source, kind or VecNormalize)
+
+
+KINDS[VecNormalize] = Kind(Normalize, rebuild)

@@ -19,9 +19,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._engine.description import Description
 from vecenv._errors import warn
-from vecenv._files import BadFileError, naming
+from vecenv._files import BadFileError, check_size, naming
 from vecenv._version import __version__
-from vecenv.serialize._checkpoint import environments, replay_buffers
+from vecenv.serialize._checkpoint import environments, replay_buffers, wrapper_statistics
 from vecenv.serialize._checkpoint.archive import Archive, marked
 from vecenv.serialize._checkpoint.folder import (
     BUFFER_INDEX,
@@ -30,6 +30,7 @@ from vecenv.serialize._checkpoint.folder import (
     PROGRESS,
     REPLAY_BUFFER,
     STATISTICS,
+    WRAPPER_STATISTICS,
     open_folder,
     write_folder,
 )
@@ -37,7 +38,8 @@ from vecenv.serialize._checkpoint.layers import transform_from, wrap
 from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of, space_from_json, space_to_json
-from vecenv.wrappers._statistics.files import read_normalizer, stock_normalizer
+from vecenv.serialize._checkpoint.withholding import withheld
+from vecenv.wrappers._statistics.files import MAX_STATISTICS_BYTES, NOT_SAVED, read_normalizer, stock_normalizer
 from vecenv.wrappers._transforms.base import Entry, Transform
 from vecenv.wrappers._transforms.normalize import Normalize
 
@@ -69,9 +71,36 @@ class Agent:
     progress: bytes | None = None
     #: The names of the layers and wrappers of which the loader was told that they only served training.
     ignored: Collection[str] = ()
+    #: The statistics of Gymnasium's `NormalizeObservation`, merged over the environments.
+    wrapper_statistics: Normalize | None = None
+    #: Why it may not play until the user has said which statistics it has.
+    doubt: str | None = None
+    #: Whether its replay buffer was only carried over from an earlier save into the same folder.
+    buffer_is_stale: bool = False
+    #: Whether `environment` has only the texts that the user chose to record.
+    texts_are_withheld: bool = False
 
-    def check_environment(self, venv: VecEnv | None = None) -> None:
-        """Repeat the notes. Raise if `venv` lacks a wrapper that the policy needs, and say how else it differs."""
+    def withhold_texts(self, recorded: Collection[str] = ()) -> None:
+        if not self.texts_are_withheld:
+            self.environment, self.texts_are_withheld = withheld(self.environment, recorded), True
+
+    def fit_to(self, venv: VecEnv | None, frozen: bool = True) -> None:
+        """Make ready to run on `venv`, or on the bare environment. Raise if that would be wrong, and name differences.
+
+        The statistics of a wrapper go into that of `venv`. If it has none, they become the innermost layer.
+        """
+        if self.doubt:
+            raise ValueError(f"{self.archive.path} {self.doubt}")
+        if normalizer := self.wrapper_statistics:
+            if venv is not None and wrapper_statistics.has_normalizing_wrapper(venv):
+                wrapper_statistics.put_into(venv, normalizer, frozen)
+            elif self.replay_buffer is None and (bare := wrapper_statistics.without_the_wrapper(self.environment)):
+                self.environment, self.pipeline.transforms = bare, [normalizer, *self.pipeline.transforms]
+            else:
+                raise ValueError(
+                    f"{self.archive.path} was trained under Gymnasium's NormalizeObservation, which no layer can stand "
+                    "in for here. Pass a venv that has the wrappers of training, and it gets the saved statistics."
+                )
         given = environments.description_of(venv)
         environments.check_wrappers(self.environment, given, self.ignored)
         for note in self.notes:
@@ -85,12 +114,15 @@ def write_checkpoint(
     agent: Agent,
     further: Mapping[str, bytes | Callable[[BinaryIO], Any]] | None = None,
     pieces: Collection[str] = (),
+    carried: Collection[str] = (),
 ) -> None:
     """Save `agent` in `folder`, all of it or nothing.
 
     :param further: the files of a replay buffer and of a run.
     :param pieces: those that the further files refer to, which have been written.
+    :param carried: as for `write_folder`.
     """
+    agent.withhold_texts()
     pipeline = agent.pipeline
     files: dict[str, Any] = {MODEL: marked(agent.archive.content)}
     layers = []
@@ -101,11 +133,13 @@ def write_checkpoint(
     }
     venv: Any = SpacesOnly(space_from_json(described["observation_space"]), space_from_json(described["action_space"]))
     for transform in pipeline.transforms:
-        venv, entry = wrap(venv, [transform]), transform.entry()
+        plain = Normalize(transform.state) if isinstance(transform, Normalize) else transform
+        venv, entry = wrap(venv, [plain]), transform.entry()
         if isinstance(transform, Normalize):
             entry["file"] = name = STATISTICS if len(files) == 1 else f"vec_normalize_{len(files)}.pkl"
-            state = venv.__getstate__()
-            state.update({key: _stock_statistics(state[key]) for key in ("obs_rms", "ret_rms") if key in state})
+            state = {name: each for name, each in venv.__getstate__().items() if name not in NOT_SAVED}
+            if not transform.subclass:
+                state.update({key: _stock_statistics(state[key]) for key in ("obs_rms", "ret_rms") if key in state})
             files[name] = pickle.dumps(stock_normalizer(state), 4)
         layers.append(entry)
     libraries = (stable_baselines3, gymnasium, np, torch)
@@ -114,7 +148,7 @@ def write_checkpoint(
         "vecenv": __version__,
         **{module.__name__: str(module.__version__) for module in libraries},
     }
-    manifest = {
+    manifest: dict[str, Any] = {
         "algorithm": agent.algorithm,
         "algorithm_class": agent.algorithm_class,
         "score": agent.score,
@@ -124,11 +158,19 @@ def write_checkpoint(
         "notes": agent.notes,
         "versions": versions,
     }
+    if normalizer := agent.wrapper_statistics:
+        files[WRAPPER_STATISTICS] = pickle.dumps(normalizer.state["obs_rms"], 4)
+        manifest["wrapper_epsilon"] = normalizer.state["epsilon"]
     try:
+        for name in files.keys() - {MODEL}:
+            with naming(name):
+                check_size(len(files[name]), MAX_STATISTICS_BYTES)
         _agent_from(folder, manifest, {name: io.BytesIO(content) for name, content in files.items()})
     except BadFileError as error:
         raise ValueError(f"Nothing was saved, because the result would not load: {error}") from error
-    write_folder(folder, manifest | ({"pieces": sorted(pieces)} if pieces else {}), files | dict(further or {}))
+    write_folder(
+        folder, manifest | ({"pieces": sorted(pieces)} if pieces else {}), files | dict(further or {}), carried
+    )
 
 
 def _stock_statistics(statistics: Any) -> Any:
@@ -139,17 +181,21 @@ def _stock_statistics(statistics: Any) -> Any:
     return stock
 
 
-def read_checkpoint(folder: Path, optional: Collection[str] = (), pieces: Pieces | None = None) -> Agent:
-    """Read and verify the checkpoint in `folder`. Only a replay buffer is unpickled in the usual way.
+def read_checkpoint(
+    folder: Path, optional: Collection[str] = (), pieces: Pieces | None = None, trust_code: bool = False
+) -> Agent:
+    """Read and verify the checkpoint in `folder`.
 
     :param optional: which of `REPLAY_BUFFER` and `PROGRESS` to read too, if they are there.
     """
     with open_folder(folder, [*optional, *[BUFFER_INDEX] * (REPLAY_BUFFER in optional)]) as (manifest, files):
         agent = _agent_from(folder, manifest, files)
         for name in {REPLAY_BUFFER, BUFFER_INDEX} & manifest["files"].keys():
-            agent.buffer_file = folder / name
+            agent.buffer_file, agent.buffer_is_stale = folder / name, "of_earlier_save" in manifest["files"][name]
             if name in files:
-                agent.replay_buffer = read_buffer(folder / name, files[name], pieces or Pieces(folder))
+                agent.replay_buffer = replay_buffers.read(
+                    folder / name, files[name], pieces or Pieces(folder), trust_code
+                )
         if PROGRESS in files:
             agent.progress = files[PROGRESS].read()
     return agent
@@ -166,6 +212,16 @@ def _agent_from(folder: Path, manifest: dict[str, Any], files: Mapping[str, Bina
             agent.notes = list(map(str, manifest.get("notes", [])))
             agent.algorithm_class = manifest.get("algorithm_class") and str(manifest["algorithm_class"])
             agent.environment = environments.checked(manifest.get("environment"))
+            agent.texts_are_withheld = manifest.get("format_version", 4) >= 4
+            if WRAPPER_STATISTICS in files:
+                path, epsilon = folder / WRAPPER_STATISTICS, float(manifest["wrapper_epsilon"])
+                statistics = read_normalizer(path, files[WRAPPER_STATISTICS].read())[1]["obs_rms"]
+                agent.wrapper_statistics = wrapper_statistics.as_normalizer(statistics, epsilon, path)
+            elif wrapper_statistics.normalizing(agent.environment):
+                agent.doubt = (
+                    "was trained under Gymnasium's NormalizeObservation, whose statistics vecenv 0.1 did not save. To "
+                    "use it regardless, pass statistics=False."
+                )
             if score := manifest.get("score"):
                 agent.score = {"episodes": 0, "source": "training", **score, "mean_return": float(score["mean_return"])}
             gives = pipeline.output_space
@@ -173,24 +229,19 @@ def _agent_from(folder: Path, manifest: dict[str, Any], files: Mapping[str, Bina
             raise
         except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"its description of the layers and spaces is damaged ({error!r})") from error
-        used = {MODEL, REPLAY_BUFFER, BUFFER_INDEX, PROGRESS, *(entry.get("file") for entry in manifest["layers"])}
+        used = {
+            MODEL,
+            REPLAY_BUFFER,
+            BUFFER_INDEX,
+            PROGRESS,
+            WRAPPER_STATISTICS,
+            *(entry.get("file") for entry in manifest["layers"]),
+        }
         if unused := files.keys() - used:
             raise ValueError(f"it lists {min(unused)}, but no layer that uses it")
         if shape_of(gives) != (takes := shape_of(archive.space("observation_space"))):
             raise ValueError(f"its layers give observations of shape {shape_of(gives)}, but {MODEL} takes {takes}")
     return agent
-
-
-def read_buffer(path: Path, file: BinaryIO, pieces: Pieces | None = None) -> ReplayBuffer:
-    try:
-        return replay_buffers.read(file, pieces)
-    except (BadFileError, FileNotFoundError):
-        raise
-    except Exception as error:
-        raise BadFileError(
-            f"{path} cannot be unpickled here ({error!r}). Install the packages and the NumPy that it was saved "
-            "with, or resume without it."
-        ) from error
 
 
 def _read_layer(folder: Path, entry: Entry, files: Mapping[str, BinaryIO]) -> Transform:

@@ -1,18 +1,23 @@
 """SB3 callbacks that write whole checkpoints."""
 
+import itertools
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from vecenv._files import BadFileError, as_path
 from vecenv._types import PathLike
+from vecenv.serialize._checkpoint import environments
 from vecenv.serialize._checkpoint.folder import (
     MANIFEST,
     MODEL,
     check_writable,
     clear_remains,
+    finish_save,
     read_manifest,
     remove_folder,
 )
@@ -27,7 +32,7 @@ class SaveCheckpoints(BaseCallback):
 
     :param keep_last: how many to keep; None keeps all. Only checkpoints of earlier steps are deleted.
     :param replay_buffer: also save an off-policy model's buffer.
-    :param ignore_layers: as for `save_stable_model`.
+    :param ignore_layers: as for `save_stable_model`, as is `record_kwargs`.
     """
 
     def __init__(
@@ -38,12 +43,14 @@ class SaveCheckpoints(BaseCallback):
         keep_last: int | None = None,
         replay_buffer: bool = False,
         ignore_layers: Sequence[IgnoredLayer] = (),
+        record_kwargs: Collection[str] = (),
     ) -> None:
         super().__init__()
         if save_freq < 1 or (keep_last is not None and keep_last < 1):
             raise ValueError(f"save_freq and keep_last must be at least 1, not {save_freq} and {keep_last}.")
         self.save_freq, self.save_path = save_freq, as_path(save_path)
         self.keep_last, self.replay_buffer, self.ignore_layers = keep_last, replay_buffer, ignore_layers
+        self.record_kwargs = record_kwargs
 
     def _init_callback(self) -> None:
         clear_old_steps(self)
@@ -53,8 +60,9 @@ class SaveCheckpoints(BaseCallback):
             save_stable_model(
                 self.save_path / f"step_{self.num_timesteps}",
                 self.model,
-                replay_buffer=self.replay_buffer,
+                replay_buffer=self.replay_buffer or None,
                 ignore_layers=self.ignore_layers,
+                record_kwargs=self.record_kwargs,
             )
             if self.keep_last:
                 names = (
@@ -77,14 +85,18 @@ def clear_old_steps(callback: SaveCheckpoints) -> None:
 class SaveBestCheckpoint(BaseCallback):
     """Writes a checkpoint of each new best: `EvalCallback(..., callback_on_new_best=SaveBestCheckpoint(path))`.
 
-    A model that has been trained before must beat the score of the checkpoint that is there. A new one replaces it.
+    A model must beat the score of the checkpoint that is there. One whose score cannot be compared, as it is of
+    another environment or not from an evaluation, is first copied to the subfolder `replaced_1`, or 2 and so on.
 
-    :param ignore_layers: as for `save_stable_model`.
+    :param ignore_layers: as for `save_stable_model`, as is `record_kwargs`.
     """
 
-    def __init__(self, save_path: PathLike, *, ignore_layers: Sequence[IgnoredLayer] = ()) -> None:
+    def __init__(
+        self, save_path: PathLike, *, ignore_layers: Sequence[IgnoredLayer] = (), record_kwargs: Collection[str] = ()
+    ) -> None:
         super().__init__()
         self.save_path, self.ignore_layers = as_path(save_path), ignore_layers
+        self.record_kwargs = record_kwargs
 
     def _evaluator(self) -> EvalCallback:
         if not isinstance(self.parent, EvalCallback):
@@ -96,13 +108,43 @@ class SaveBestCheckpoint(BaseCallback):
     def _init_callback(self) -> None:
         evaluator = self._evaluator()
         check_writable(self.save_path, [MODEL])
-        if self.model.num_timesteps or vars(self.model).get("_n_updates"):
-            with suppress(FileNotFoundError, BadFileError):
-                if (best := read_manifest(self.save_path).get("score") or {}).get("source") == "evaluation":
-                    evaluator.best_mean_reward = max(evaluator.best_mean_reward, best["mean_return"])
+        # A new model's evaluator keeps its own count, by which other callbacks decide when to stop.
+        trained_before = self.model.num_timesteps or vars(self.model).get("_n_updates")
+        if trained_before and (saved := self._saved_score()) is not None:
+            evaluator.best_mean_reward = max(evaluator.best_mean_reward, saved)
+
+    def _saved_score(self) -> float | None:
+        """That of the checkpoint that is there, if it was evaluated as this model is."""
+        try:
+            manifest = read_manifest(self.save_path)
+            best, trained = manifest.get("score") or {}, environments.checked(manifest.get("environment"))
+        except (FileNotFoundError, BadFileError):
+            return None
+        now = environments.description_of(self.model.get_env())
+        # Earlier formats scored outside the wrappers.
+        scored_alike = not trained or "monitor" in trained or not trained["wrappers"]
+        same_task = not (environments.differences(trained, now) or environments.differences(now, trained))
+        if best.get("source") != "evaluation" or not (scored_alike and same_task):
+            return None
+        return float(best["mean_return"])
 
     def _on_step(self) -> bool:
-        evaluator, agent = self._evaluator(), agent_of(self.save_path, self.model, None, self.ignore_layers)
+        evaluator, saved = self._evaluator(), self._saved_score()
+        if saved is not None and saved >= evaluator.last_mean_reward:
+            return True
+        agent = agent_of(self.save_path, self.model, None, self.ignore_layers, self.record_kwargs)
         agent.score = score(evaluator.last_mean_reward, evaluator.n_eval_episodes, "evaluation")
-        write_agent(self.save_path, agent, self.model, with_buffer=False)
+        if saved is None and (self.save_path / MANIFEST).exists():
+            _copy_aside(self.save_path)
+        write_agent(self.save_path, agent, self.model, with_buffer=None)
         return True
+
+
+def _copy_aside(folder: Path) -> None:
+    finish_save(folder)
+    with suppress(BadFileError):  # a damaged checkpoint is of no use
+        names = [*read_manifest(folder)["files"], MANIFEST]
+        target = next(path for number in itertools.count(1) if not (path := folder / f"replaced_{number}").exists())
+        target.mkdir()
+        for name in filter(lambda name: (folder / name).exists(), names):
+            shutil.copy2(folder / name, target)

@@ -1,18 +1,23 @@
 """The environment that a checkpoint was trained on: recording it, and comparing with it."""
 
 import importlib
+import sys
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common import vec_env as sb3
 
-from vecenv._engine.description import Description, describe, is_optional
+from vecenv._engine.description import Description, WrapperEntry, describe, is_optional
 from vecenv._errors import warn
+from vecenv._renamed import current_module
+from vecenv.serialize._checkpoint.withholding import is_withheld, matches
 from vecenv.wrappers._layer import chain
+from vecenv.wrappers._statistics.classes import find_subclass
 
-_STATEFUL = ("NormalizeObservation", "NormalizeReward")
+_IMPORTABLE = ("gymnasium.envs.", "gymnasium.wrappers.", "vecenv.rollout", "vecenv.wrappers.")
 
 
 def description_of(venv: sb3.VecEnv | None) -> Description | None:
@@ -29,7 +34,7 @@ def checked(entry: Any) -> Description | None:
         return None
     wrappers: Any = [
         {"name": str(each["name"]), "kwargs": each["kwargs"] and dict(each["kwargs"]), "implied": each["implied"]}
-        | ({"optional": bool(each["optional"])} if "optional" in each else {})
+        | {fact: bool(each[fact]) for fact in ("optional", "normalizes") if fact in each}
         for each in entry["wrappers"]
     ]
     kwargs = entry["kwargs"] and dict(entry["kwargs"])
@@ -51,25 +56,16 @@ def wrapper_names(description: Description) -> list[str]:
     return [wrapper["name"].replace(":", ".").rpartition(".")[2] for wrapper in description["wrappers"]]
 
 
-def warn_of_unsaved_statistics(description: Description | None) -> None:
-    if description and _STATEFUL[0] in wrapper_names(description):
-        warn(
-            "The statistics of Gymnasium's NormalizeObservation are not in the checkpoint, and the policy will play "
-            "badly without them. Use VecNormalize in its place."
-        )
+def is_needed(entry: WrapperEntry) -> bool:
+    """Whether the wrapper may change observations or actions. Earlier formats do not say, so then its class does."""
+    if entry["implied"] or "optional" in entry:
+        return not (entry["implied"] or entry["optional"])
+    return not is_optional(find_class(entry["name"], gym.Wrapper) or object)
 
 
 def needed_wrappers(description: Description | None) -> list[str]:
-    """The names of the wrappers that may change observations or actions. Earlier formats do not say which."""
-    if not description:
-        return []
-    return [
-        name
-        for name, entry in zip(wrapper_names(description), description["wrappers"])
-        if not (
-            entry["implied"] or entry.get("optional", is_optional(find_class(entry["name"], gym.Wrapper) or object))
-        )
-    ]
+    named = zip(wrapper_names(description), description["wrappers"]) if description else ()
+    return [name for name, entry in named if is_needed(entry)]
 
 
 def warn_of_wrappers(description: Description | None, path: object) -> None:
@@ -99,33 +95,50 @@ def differences(trained: Description | None, given: Description | None) -> list[
     if not (trained and given):
         return []
     found = []
-    if trained["id"] and given["id"] and trained["id"] != given["id"]:
-        found.append(f"it is {given['id']}, not {trained['id']}")
-    elif trained["kwargs"] and given["kwargs"] is not None and trained["id"] == given["id"]:
-        now = given["kwargs"]
-        found += [
-            f"it has {name}={now.get(name, 'its default')}, not {value}"
-            for name, value in trained["kwargs"].items()
-            if now.get(name) != value
-        ]
+    was, now = (each["id"] or each.get("entry_point", "").rpartition(":")[2] for each in (trained, given))
+    if was and now and was != now:
+        found.append(f"it is {now}, not {was}")
+    for saved, has in ((trained["kwargs"], given["kwargs"]), (trained.get("arguments"), given.get("arguments"))):
+        if saved and has is not None and was == now:
+            found += [
+                f"it has another {name}"
+                if is_withheld(value)
+                else f"it has {name}={has.get(name, 'its default')}, not {value}"
+                for name, value in saved.items()
+                if not matches(value, has.get(name))
+            ]
     if "engine" in trained or "engine" in given:
         return found  # an engine has its wrappers built in
     before, after = Counter(wrapper_names(trained)), Counter(wrapper_names(given))
     found += [f"it lacks the wrapper {name}" for name in before - after]
     found += [f"it has the further wrapper {name}" for name in after - before]
     for name, old, new in zip(wrapper_names(trained), trained["wrappers"], given["wrappers"]):
-        if old["name"] == new["name"] and None not in (old["kwargs"], new["kwargs"]) and old["kwargs"] != new["kwargs"]:
-            found.append(f"its {name} has {new['kwargs']}, not {old['kwargs']}")
+        if old["name"] == new["name"] and (saved := old["kwargs"]) is not None and (has := new["kwargs"]) is not None:
+            changed = [key for key in saved | has if not matches(saved.get(key), has.get(key))]
+            found += [f"its {name} has another {key}" for key in changed]
     return found
 
 
-def find_class(name: str, base: type) -> Any:
-    """Return the subclass of `base` that "module:class" names, or None."""
-    module, _, path = name.partition(":")
-    try:
-        found = importlib.import_module(module)
-        for part in path.split("."):
-            found = getattr(found, part)
-    except (ImportError, AttributeError, ValueError):
-        return None
-    return found if isinstance(found, type) and issubclass(found, base) else None
+def import_if_allowed(module: str, trust_code: bool) -> None:
+    """A file's word is only enough for the few libraries whose import registers their environments and algorithms."""
+    package = module.partition(".")[0]
+    name = (
+        module
+        if trust_code or module.startswith(_IMPORTABLE)
+        else package
+        if package in ("ale_py", "sb3_contrib")
+        else None
+    )
+    if name and package != "__main__" and (trust_code or "__main__" not in name):
+        with suppress(ImportError):
+            importlib.import_module(current_module(name))
+
+
+def find_class(name: str, base: type, trust_code: bool = False) -> Any:
+    """Return the subclass of `base` that "module:class" names, if the running program has it."""
+    module, _, qualified = name.partition(":")
+    import_if_allowed(module, trust_code)
+    if module == "vecenv.rollout":  # the name under which a checkpoint has any of vecenv's algorithms
+        found = getattr(sys.modules[module], qualified, None) or getattr(sys.modules["vecenv"], qualified, None)
+        return found if isinstance(found, type) and issubclass(found, base) else None
+    return find_subclass(base, module, qualified)

@@ -7,6 +7,7 @@ checkpoint, the old or the new.
 
 import hashlib
 import json
+import os
 import re
 import uuid
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
@@ -16,24 +17,29 @@ from typing import Any, BinaryIO
 
 from vecenv._files import (
     BadFileError,
+    check_size,
     check_start,
     move,
     naming,
     open_file,
+    parse_json,
     read_bytes,
     remove,
     replace_file,
     write_durably,
 )
 from vecenv.serialize._checkpoint.pieces import remove_pieces
+from vecenv.wrappers._statistics.files import MAX_STATISTICS_BYTES
 
 MANIFEST, MODEL, STATISTICS, REPLAY_BUFFER = "manifest.json", "model.pkl", "vec_normalize.pkl", "replay_buffer.pkl"
 PROGRESS, BUFFER_INDEX = "progress.pkl", "replay_buffer_index.pkl"
+WRAPPER_STATISTICS = "wrapper_statistics.pkl"
 FORMAT, VERSION = "vecenv-checkpoint", 4
 #: The folders in which this process is training with `resumable_learn`.
 RUNNING: set[Path] = set()
-_MAX_MANIFEST_BYTES = 2**30
-_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer(_index)?\.pkl|progress\.pkl"
+MAX_MODEL_BYTES = 4 * 2**30
+_MAX_MANIFEST_BYTES = 2**26
+_OURS = r"model\.pkl|vec_normalize(_\d+)?\.pkl|replay_buffer(_index)?\.pkl|(progress|wrapper_statistics)\.pkl"
 _STAGED = re.compile(rf"\.({_OURS}|manifest\.json)\.[0-9a-f]+\.staged")
 
 
@@ -54,12 +60,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     data = read_bytes(path, _MAX_MANIFEST_BYTES)
     with naming(path):
-        try:
-            manifest = json.loads(data)  # from bytes, it detects UTF-16 and skips a byte order mark
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
-        except ValueError as error:
-            raise ValueError(f"it is cut short, or is not valid JSON ({error})") from None
+        manifest = parse_json([data])
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ForeignManifestError(f"{path} cannot be read: it is not the manifest of a vecenv checkpoint.")
         version: Any = manifest.get("format_version")
@@ -110,25 +111,39 @@ def check_writable(folder: Path, names: Collection[str]) -> dict[str, Any]:
 
 
 def write_folder(
-    folder: Path, manifest: dict[str, Any], files: Mapping[str, bytes | Callable[[BinaryIO], Any]]
+    folder: Path,
+    manifest: dict[str, Any],
+    files: Mapping[str, bytes | Callable[[BinaryIO], Any]],
+    carried: Collection[str] = (),
 ) -> None:
-    """Replace the checkpoint in `folder`. Other files there are kept."""
+    """Replace the checkpoint in `folder`. Other files there are kept.
+
+    :param carried: those of the old checkpoint's files that stay, marked as being of an earlier save.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     _move_into_place(folder)
     previous = check_writable(folder, files)
-    entries: dict[str, dict[str, Any]] = {}
+    kept = [name for name in carried if previous.get(name) and (folder / name).exists()]
+    entries: dict[str, dict[str, Any]] = {name: {**previous[name], "of_earlier_save": True} for name in kept}
     try:
         for name, content in files.items():
             draft = _staged(folder, name, uuid.uuid4().hex)
-            write_durably(draft, content)
+            write_durably(draft, content, folder / name, folder / MANIFEST)
             with open_file(draft) as file:
                 entries[name] = {"sha256": _checksum(file), "size": draft.stat().st_size}
             move(draft, _staged(folder, name, entries[name]["sha256"]))
         whole = {"format": FORMAT, "format_version": VERSION, **manifest, "files": entries}
         if replaced := {name: entry for name, entry in previous.items() if name not in entries and entry}:
             whole["replaces"] = replaced
-        if len(text := json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n") > _MAX_MANIFEST_BYTES:
-            raise ValueError(f"The bounds of the spaces are too many for {MANIFEST}. Give their elements equal bounds.")
+        text = json.dumps(whole, indent=2, allow_nan=False).encode() + b"\n"
+        try:
+            check_size(len(text), _MAX_MANIFEST_BYTES)
+            parse_json([text])
+        except ValueError as error:
+            raise ValueError(
+                f"Nothing was saved, because {MANIFEST} would not load: {error}. Give the elements of large spaces "
+                "equal bounds."
+            ) from error
         replace_file(folder / MANIFEST, text)
     except BaseException:
         with suppress(OSError):  # on a full disk, give the room back
@@ -233,12 +248,19 @@ def is_copy(path: Path, entry: dict[str, Any]) -> bool:
     return False
 
 
+def _limit_of(name: str) -> int:
+    return MAX_MODEL_BYTES if name in (MODEL, BUFFER_INDEX) else MAX_STATISTICS_BYTES
+
+
 def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitStack) -> BinaryIO:
     path = folder / name
+    if name not in (REPLAY_BUFFER, PROGRESS):
+        with naming(path):
+            check_size(entry["size"], _limit_of(name))
     # The staged copy first: the other order could miss a file that is being moved into place.
     with suppress(FileNotFoundError):
         file = stack.enter_context(open_file(_staged(folder, name, entry["sha256"])))
-        if _checksum(file) == entry["sha256"]:
+        if os.fstat(file.fileno()).st_size == entry["size"] and _checksum(file) == entry["sha256"]:
             return file
     try:
         file = stack.enter_context(open_file(path))
@@ -250,6 +272,8 @@ def _open_verified(folder: Path, name: str, entry: dict[str, Any], stack: ExitSt
     with naming(path):
         check_start(file.read(100))
         size = file.seek(0, 2)
+        if name not in (REPLAY_BUFFER, PROGRESS):
+            check_size(size, _limit_of(name))
         if size < entry["size"]:
             raise ValueError(
                 f"it is cut short, at {size} of {entry['size']} bytes, and fails its checksum. Copy it again"

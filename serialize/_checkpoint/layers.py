@@ -13,14 +13,17 @@ from vecenv.serialize._checkpoint.spaces import SpacesOnly, space_from_json, spa
 from vecenv.wrappers import VecEpisodeHooks, VecFlattenSpaces, VecFrameStack, VecNormalize  # noqa: F401 (they add their kinds)
 from vecenv.wrappers._kinds import KINDS
 from vecenv.wrappers._layer import Layer, overrides
+from vecenv.wrappers._statistics.files import is_readable
 from vecenv.wrappers._transforms.base import Entry, Transform
 from vecenv.wrappers._transforms.flatten import Flatten
+from vecenv.wrappers._transforms.normalize import Normalize
 
 #: A layer, its class, or the name of its class.
 IgnoredLayer = sb3.VecEnvWrapper | type | str
 # To override one of these is to declare that observations or actions change.
 _DECLARING = ("step", "step_async", "transform_observations", "transform_actions", "normalize_obs", "_normalize_obs")
 _STEPPING = ("reset", "step_wait", "transform_step")
+_OF_ITS_VENV = ("action_space", "metadata", "reset_infos", "_options")
 
 
 def layer_name(layer: sb3.VecEnv) -> str:
@@ -135,7 +138,10 @@ def transform_of(layer: sb3.VecEnvWrapper, ignored: Iterable[IgnoredLayer] = ())
             Passive(str(layer.transform), True) if any(is_named(layer, each) for each in ignored) else layer.transform
         )
     name = layer_name(layer)
-    if any(is_named(layer, each) for each in ignored):
+    is_ignored = any(is_named(layer, each) for each in ignored)
+    if (normalizer := Normalize.of(layer)) and normalizer.subclass:
+        return dataclasses.replace(normalizer, subclass=None) if is_ignored else _with_subclass(normalizer, layer)
+    if is_ignored:
         return Passive(name, ignored=True)
     base = next((kind for kind in type(layer).__mro__ if kind in KINDS), sb3.VecEnvWrapper)
     replayed = KINDS[base].transform if base in KINDS else None
@@ -155,12 +161,29 @@ def transform_of(layer: sb3.VecEnvWrapper, ignored: Iterable[IgnoredLayer] = ())
     return Custom(name, space_to_json(layer.observation_space)) if changes else transform
 
 
+def _with_subclass(normalizer: Normalize, layer: sb3.VecEnvWrapper) -> Normalize:
+    """Add the attributes of the user's subclass, and what its methods declare."""
+    base = VecNormalize if isinstance(layer, VecNormalize) else sb3.VecNormalize
+    normalizer.own_formula = overrides(layer, base, "normalize_obs", "_normalize_obs")
+    normalizer.own_steps = overrides(layer, base, "step", "step_async", "transform_actions", *_STEPPING)
+    further = {name: each for name, each in layer.__getstate__().items() if name not in normalizer.state}  # type: ignore[attr-defined]
+    lost = [name for name, each in further.items() if not is_readable(each) and name not in _OF_ITS_VENV]
+    if lost and normalizer.own_formula:
+        raise ValueError(
+            f"{normalizer.subclass} normalizes in a way of its own, and a checkpoint cannot hold its attribute "
+            f"{lost[0]}. Keep its state in arrays, numbers and plain containers."
+        )
+    normalizer.state |= {name: each for name, each in further.items() if name not in (*lost, *_OF_ITS_VENV)}
+    normalizer.whole = not lost
+    return normalizer
+
+
 def wrap(venv: sb3.VecEnv, transforms: Iterable[Transform], for_evaluation: bool = False) -> sb3.VecEnv:
     """Put the layers around `venv`, with copies of their statistics."""
     for transform in transforms:
         inner, venv = venv, _rebuild(venv, transform)
         if for_evaluation and venv is inner:
             venv = Layer(venv)  # `sync_envs_normalization` walks two chains in lockstep
-        elif for_evaluation and isinstance(venv, VecNormalize):
+        elif for_evaluation and isinstance(venv, sb3.VecNormalize):
             venv.training = venv.norm_reward = False
     return venv

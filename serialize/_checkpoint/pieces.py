@@ -8,9 +8,11 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
-from vecenv._files import BadFileError, move, open_file, remove, write_durably
+from vecenv._files import BadFileError, move, read_bytes, remove, write_durably
 
 PIECES = "pieces"
+# A piece is at most 8 MiB, or else one step of all environments.
+_MAX_PIECE_BYTES = 2**30
 _OURS = re.compile(r"[0-9a-f]{32}\.(piece|staged)")
 
 
@@ -33,7 +35,9 @@ class Pieces:
         name = self._known[key] = self._known.get(key) or _name_for(data)
         if not (path := self._folder / name).exists():
             self._folder.mkdir(parents=True, exist_ok=True)
-            write_durably(draft := self._folder / f"{uuid.uuid4().hex}.staged", data)
+            write_durably(
+                draft := self._folder / f"{uuid.uuid4().hex}.staged", data, self._folder.parent / "manifest.json"
+            )
             move(draft, path)
         self.used.add(name)
         return name
@@ -42,8 +46,7 @@ class Pieces:
         if not _OURS.fullmatch(name):
             raise BadFileError(f"{self._folder.parent} names the piece {name!r}, which is not one of vecenv's.")
         try:
-            with open_file(self._folder / name) as file:
-                data = file.read()
+            data = read_bytes(self._folder / name, _MAX_PIECE_BYTES)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"{self._folder / name} is missing. Copy the whole folder, while no run is saving to it."

@@ -1,6 +1,7 @@
 """The record of the layers between a bare environment and its policy."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecenv._nested import leaves
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, Named, Passive, names_of, transform_of
-from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
+from vecenv.serialize._checkpoint.spaces import SpacesOnly, check_elements, shape_of
 from vecenv.wrappers._layer import chain, is_layer
 from vecenv.wrappers._transforms.base import Transform
 from vecenv.wrappers._transforms.normalize import Normalize
+from vecenv.wrappers._transforms.stack import FrameStack
 from vecenv.wrappers._vec_flatten_spaces import own_action_space
 
 
@@ -41,6 +44,8 @@ class Pipeline:
                 if shape_of(gives) != shape_of(space):
                     raise ValueError(f"{transform} changes the shape of observations, so it cannot be ignored.")
                 self.transforms[position] = Passive(transform.name, ignored=True)
+            elif isinstance(transform, Normalize) and transform.subclass in names:
+                self.transforms[position] = Normalize(transform.state, transform.source)
             space = gives
 
     def __str__(self) -> str:
@@ -50,6 +55,8 @@ class Pipeline:
     def output_space(self) -> spaces.Space:
         space = self.observation_space
         for transform in self.transforms:
+            if isinstance(transform, FrameStack):  # before the bounds of its space take the memory
+                check_elements(transform.n_stack * sum(math.prod(part.shape or ()) for part in leaves(space).values()))
             space = transform.output_space(space)
         return space
 

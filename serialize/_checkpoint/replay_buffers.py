@@ -1,19 +1,48 @@
 """Writes a replay buffer, and carries a saved one over to a resumed model."""
 
+import mmap
 import pickle
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import numpy as np
-from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from vecenv._algorithms.episode_ends import has_independent_rows
+from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer
 from vecenv._batches import by_key, map_arrays
+from vecenv._files import BadFileError, check_start, naming
 from vecenv._renamed import Unpickler
+from vecenv._state.modules import package_of
+from vecenv.serialize._checkpoint.archive import SPACES, untrusted
+from vecenv.serialize._checkpoint.known_objects import ModelBuilder
 from vecenv.serialize._checkpoint.pieces import Pieces
+from vecenv.serialize._checkpoint.spaces import shape_of
+from vecenv.wrappers._statistics.inert_pickle import (
+    MAX_BYTES,
+    MAX_OPERATIONS,
+    PERSISTENT,
+    Node,
+    count_of,
+    dtype_of,
+    names_in,
+    parse,
+)
 
 _FIELDS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _HER_FIELDS = ("infos", "ep_start", "ep_length")
+_BY_ROW = {ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, FrameStackReplayBuffer}
+# What a loaded buffer takes from the one that its model has just made.
+_SETTINGS = (
+    "device",
+    "env",
+    "n_steps",
+    "gamma",
+    "handle_timeout_termination",
+    "n_sampled_goal",
+    "her_ratio",
+    "goal_selection_strategy",
+)
 # A piece is about 1/200 of its array, within these bounds.
 _PIECE_BYTES = 2**16, 2**23
 
@@ -54,16 +83,6 @@ class _Writer(pickle.Pickler):
         return self._pieces.put(part.data.cast("B")), part.dtype.str, part.shape
 
 
-class _Piece:
-    """Is read when it is assigned to its place in an array, so that only one is in memory at a time."""
-
-    def __init__(self, pieces: Pieces, name: str, dtype: str, shape: tuple[int, ...]) -> None:
-        self._read = lambda: np.frombuffer(pieces.get(name), dtype).reshape(shape)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        return self._read()
-
-
 def write(buffer: Any, file: BinaryIO, pieces: Pieces | None = None) -> None:
     """Without `pieces`, SB3 opens the result. With them, the file holds only the names of the large parts."""
     _Writer(buffer, file, pieces).dump(buffer)
@@ -75,19 +94,80 @@ def filled_bytes(buffer: Any) -> float:
     return 2 * sum(part[: buffer.size()].nbytes if isinstance(part, np.ndarray) else np.inf for part in parts)
 
 
-def read(file: BinaryIO, pieces: Pieces | None) -> Any:
-    """The rows that the buffer has not reached take no memory."""
+class _BufferBuilder(ModelBuilder):
+    """Also allows the calls with which a buffer's arrays are stored. Rows that it has not reached take no memory."""
 
+    def __init__(self, file_size: int, pieces: Pieces | None) -> None:
+        super().__init__(file_size)
+        self._pieces = pieces
+
+    def cost_of(self, value: Any, built: object) -> int:
+        return 0 if isinstance(value, Node) and value.name in ("zeros", "pad") else super().cost_of(value, built)
+
+    def build_known(self, node: Node) -> Any:
+        arguments: Any = node.args
+        if arguments is None or package_of(node.module) != "numpy":
+            return super().build_known(node)
+        if node.name == "pad":
+            return _pad_lazily(*self.build(arguments))
+        if node.name == "_reconstruct":  # HER's infos, as SB3 pickles them
+            _, shape, _, _, items = node.state
+            return np.fromiter(self.build(items), object, len(items)).reshape(shape)
+        if node.name == "zeros":
+            array = np.zeros(arguments[0], dtype_of(arguments[1]))
+        elif node.name == "full" and count_of(arguments[0]) * 8 <= MAX_BYTES:
+            array = np.full(arguments[0], {}, object)
+        else:
+            return super().build_known(node)
+        for place, part in node.entries.items():
+            is_piece = isinstance(part, Node) and (part.module, part.name) == PERSISTENT and self._pieces
+            array[self.build(place)] = _piece(self._pieces, *part.args[0]) if is_piece else self.build(part)
+        return array
+
+
+def _piece(pieces: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(pieces.get(name), dtype).reshape(shape)
+
+
+def read(path: Path, file: BinaryIO, pieces: Pieces | None, trust_code: bool) -> ReplayBuffer:
+    """Read a buffer that vecenv or SB3 wrote."""
+    with naming(path):
+        check_start(start := file.read(2**12))
+        # Only HER stores an object for each step.
+        limit = 100 * MAX_OPERATIONS if "HerReplayBuffer" in names_in(start) else MAX_OPERATIONS
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            builder = _BufferBuilder(len(content), pieces)
+            try:
+                buffer = builder.build(parse(content, limit))
+            except MemoryError:
+                raise ValueError("its arrays are beyond the limit of this machine's memory") from None
+            except ValueError as error:
+                if not trust_code or isinstance(error, BadFileError):
+                    raise
+                builder.refused.append(str(error))
+        if builder.refused and not trust_code:
+            raise untrusted(path, ", ".join(dict.fromkeys(builder.refused)), "Or pass replay_buffer=False.")
+        if builder.refused:
+            buffer = _unpickle(file, pieces)
+        if not isinstance(buffer, BaseBuffer):
+            raise ValueError("it does not hold a replay buffer")
+    return cast(ReplayBuffer, buffer)
+
+
+def _unpickle(file: BinaryIO, pieces: Pieces | None) -> object:
     class Reader(Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            return _pad_lazily if found is np.pad else found
+        def persistent_load(self, piece: tuple[str, str, tuple[int, ...]]) -> np.ndarray:
+            return _piece(pieces, *piece)
 
-        def persistent_load(self, piece: tuple[str, str, tuple[int, ...]]) -> _Piece:
-            assert pieces
-            return _Piece(pieces, *piece)
-
-    return Reader(file).load()
+    file.seek(0)
+    try:
+        return Reader(file).load()
+    except (BadFileError, FileNotFoundError):
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"it cannot be unpickled here ({error!r}). Install what it was saved with, or pass replay_buffer=False"
+        ) from error
 
 
 def _pad_lazily(used: np.ndarray, widths: list[tuple[int, int]]) -> np.ndarray:
@@ -97,20 +177,33 @@ def _pad_lazily(used: np.ndarray, widths: list[tuple[int, int]]) -> np.ndarray:
     return whole
 
 
+def _dtypes(buffer: Any) -> list[object]:
+    return [getattr(part, "dtype", None) for part in by_key(vars(buffer).get("observations")).values()]
+
+
 def restore(model: Any, saved: Any) -> None:
-    """Give `model` the transitions in `saved`, laid out for its own number of environments."""
-    if saved.n_envs == model.n_envs:
-        saved.device = model.device
-        if isinstance(saved, HerReplayBuffer):
-            saved.set_env(model.env)
+    """Give `model` the transitions in `saved`, in a buffer with the model's own settings."""
+    buffer = model.replay_buffer
+    if any(shape_of(vars(buffer)[name]) != shape_of(vars(saved)[name]) for name in SPACES):
+        raise ValueError("The saved replay buffer is of another model. Pass replay_buffer=False.")
+    layout = "n_envs", "buffer_size", "optimize_memory_usage"
+    same_dtypes = _dtypes(buffer) == _dtypes(saved)
+    if type(buffer) is type(saved) and same_dtypes and all(vars(buffer)[name] == vars(saved)[name] for name in layout):
+        vars(saved).update({name: vars(buffer)[name] for name in _SETTINGS if name in vars(buffer)})
         model.replay_buffer = saved
         return
-    if not has_independent_rows(saved):
+    in_order = buffer.n_envs == saved.n_envs and {type(buffer), type(saved)} <= _BY_ROW
+    if (
+        buffer.optimize_memory_usage
+        or saved.optimize_memory_usage
+        or not (in_order or all(map(has_independent_rows, (buffer, saved))))
+    ):
+        differing = [f"{name}={vars(saved)[name]}" for name in layout if vars(buffer)[name] != vars(saved)[name]]
         raise ValueError(
             f"The saved {type(saved).__name__} keeps the episodes of {saved.n_envs} environments in order, so it "
-            f"cannot serve {model.n_envs}. Use {saved.n_envs} environments, or pass replay_buffer=False."
+            f"cannot serve this model. Keep {', '.join(differing) or 'its replay_buffer_class'}, or pass "
+            "replay_buffer=False."
         )
-    buffer = model.replay_buffer
     oldest_first = (np.arange(saved.size()) + (saved.pos if saved.full else 0)) % saved.buffer_size
     n_rows = min(saved.size() * saved.n_envs // buffer.n_envs, buffer.buffer_size)
 

@@ -1,6 +1,7 @@
 """Saving a model with everything that it needs."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -8,10 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._engine.description import class_name
-from vecenv._errors import warn
 from vecenv._files import as_path
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import environments, replay_buffers
@@ -21,6 +21,10 @@ from vecenv.serialize._checkpoint.archive import Archive, archive_of
 from vecenv.serialize._checkpoint.folder import MODEL, REPLAY_BUFFER
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, is_named
 from vecenv.serialize._checkpoint.pipeline import Pipeline, training_chain
+from vecenv.serialize._checkpoint.wrapper_statistics import merged_statistics
+from vecenv.wrappers._layer import is_layer
+
+_FOLDERS: weakref.WeakKeyDictionary[BaseAlgorithm, set[Path]] = weakref.WeakKeyDictionary()
 
 
 def save_stable_model(
@@ -28,8 +32,9 @@ def save_stable_model(
     model: BaseAlgorithm,
     vec_normalize: VecEnv | Literal[False] | None = None,
     *,
-    replay_buffer: bool = False,
+    replay_buffer: bool | None = None,
     ignore_layers: Sequence[IgnoredLayer] = (),
+    record_kwargs: Collection[str] = (),
 ) -> None:
     """Write the model, its statistics, the order of its layers and what its environment is into `output_dir`.
 
@@ -37,25 +42,43 @@ def save_stable_model(
 
     :param vec_normalize: needed only if the model has no environment, or to save other statistics than its own.
         False says that a model with no environment has no layers.
-    :param replay_buffer: also save an off-policy model's buffer, for `load_model`.
+    :param replay_buffer: whether to save an off-policy model's buffer too, for `load_model`. By default a folder
+        only has one afterwards if it had one before.
     :param ignore_layers: your layers, or their classes, that only serve training. The policy plays without them.
+    :param record_kwargs: the arguments of your environment and wrappers whose texts may stand in the checkpoint. Of
+        any other text it only has a salted digest.
     :raises TypeError: if the model's policy is not a torch network.
     :raises FileExistsError: if the folder is that of a run, or the save would overwrite a file of your own.
     :raises ValueError: if the result would not load. Nothing is written then.
     """
     folder = as_path(output_dir)
-    write_agent(folder, agent_of(folder, model, vec_normalize, ignore_layers), model, replay_buffer)
+    write_agent(folder, agent_of(folder, model, vec_normalize, ignore_layers, record_kwargs), model, replay_buffer)
 
 
-def write_agent(folder: Path, agent: Agent, model: BaseAlgorithm, with_buffer: bool) -> None:
+def write_agent(folder: Path, agent: Agent, model: BaseAlgorithm, with_buffer: bool | None) -> None:
     buffer = getattr(model, "replay_buffer", None)
     if with_buffer and buffer is None:
         raise ValueError(f"{type(model).__name__} has no replay buffer to save. Drop replay_buffer=True.")
-    write_checkpoint(folder, agent, {REPLAY_BUFFER: partial(replay_buffers.write, buffer)} if with_buffer else None)
+    if with_buffer or (
+        with_buffer is None and (folder / REPLAY_BUFFER).exists() and folder.resolve() in folders_of_buffer(model)
+    ):
+        write_checkpoint(folder, agent, {REPLAY_BUFFER: partial(replay_buffers.write, buffer)})
+        folders_of_buffer(model).add(folder.resolve())
+    else:
+        write_checkpoint(folder, agent, carried=[REPLAY_BUFFER] * (with_buffer is None))
+
+
+def folders_of_buffer(model: BaseAlgorithm) -> set[Path]:
+    """The folders that hold an earlier state of the model's own replay buffer."""
+    return _FOLDERS.setdefault(model, set())
 
 
 def agent_of(
-    folder: Path, model: BaseAlgorithm, given: VecEnv | Literal[False] | None, ignored: Sequence[IgnoredLayer]
+    folder: Path,
+    model: BaseAlgorithm,
+    given: VecEnv | Literal[False] | None,
+    ignored: Sequence[IgnoredLayer],
+    recorded: Collection[str] = (),
 ) -> Agent:
     """Record a model as it is now."""
     if not isinstance(model, BaseAlgorithm):
@@ -76,16 +99,11 @@ def agent_of(
     if unknown := [each for each in ignored if not any(is_named(layer, each) for layer in members)]:
         raise ValueError(f"ignore_layers has {unknown[0]!r}, which is not one of the model's layers.")
     pipeline = Pipeline.of(members, ignored)
-    for layer, transform in zip(members[::-1], pipeline.transforms[::-1]):
-        if isinstance(layer, VecNormalize) and not transform.replayable:
-            warn(
-                f"{type(layer).__name__} normalizes in a way of its own, so its statistics are not in the "
-                "checkpoint. Call its save() too."
-            )
     agent = Agent(name_of(type(model)), Archive(folder / MODEL, archive_of(model)), pipeline)
     agent.algorithm_class = _public_name(type(model))
     agent.environment = environments.description_of(members[0])
-    environments.warn_of_unsaved_statistics(agent.environment)
+    agent.wrapper_statistics = merged_statistics(members[0]) if not is_layer(members[0]) else None
+    agent.withhold_texts(recorded)
     returns = [episode["r"] for episode in model.ep_info_buffer or () if "r" in episode]
     agent.score = score(np.mean(returns), len(returns), "training") if returns else None
     return agent

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-_MAX_ELEMENTS = 2**26
+_MAX_ELEMENTS = 2**25
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
@@ -71,13 +71,23 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
     return {"type": "Other", "name": type(space).__name__}
 
 
+def check_elements(count: int) -> None:
+    if count > _MAX_ELEMENTS:
+        raise ValueError(f"it has a space of more than the limit of {_MAX_ELEMENTS:,} elements")
+
+
+def _n_elements(entry: dict[str, Any]) -> int:
+    if "spaces" in entry:
+        return sum(_n_elements(part[1] if entry["type"] == "Dict" else part) for part in entry["spaces"])
+    return math.prod(abs(int(length)) for length in entry.get("shape", ()))
+
+
 def space_from_json(entry: dict[str, Any]) -> spaces.Space:
     """The inverse of `space_to_json`."""
+    check_elements(_n_elements(entry))
     kind = entry["type"]
     if kind == "Box":
         shape = tuple(map(int, entry["shape"]))
-        if math.prod(shape) > _MAX_ELEMENTS:
-            raise ValueError(f"it has a space of more than {_MAX_ELEMENTS:,} elements")
         dtype: Any = np.dtype(entry["dtype"])
         if dtype.kind not in "biuf":
             raise ValueError(f"it has a space of dtype {dtype}")

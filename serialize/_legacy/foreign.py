@@ -12,12 +12,12 @@ from vecenv._files import BadFileError, read_bytes
 from vecenv.serialize._checkpoint import algorithms
 from vecenv.serialize._checkpoint.agent import Agent
 from vecenv.serialize._checkpoint.archive import MARK, Archive
-from vecenv.serialize._checkpoint.folder import MANIFEST
+from vecenv.serialize._checkpoint.folder import MANIFEST, MAX_MODEL_BYTES
 from vecenv.serialize._checkpoint.layers import transform_of
 from vecenv.serialize._checkpoint.pipeline import Pipeline, with_sb3s_layers
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of
 from vecenv.serialize._legacy import discovery
-from vecenv.serialize._legacy.ownership import vetted
+from vecenv.serialize._legacy.ownership import doubt_without_statistics, vetted
 from vecenv.serialize._legacy.tensorflow_agents import read_tensorflow_agent
 from vecenv.serialize._legacy.zoo import ZooConfig, read_config
 from vecenv.wrappers._layer import chain
@@ -61,7 +61,7 @@ def read_settings(
 def read_foreign(path: Path, venv: VecEnv | None, statistics: Path | Literal[False] | None) -> Agent:
     """Read the agent that `path` is or holds. `venv`, if given, settles what the files leave open."""
     model = discovery.find_model(path)
-    content = read_bytes(model)
+    content = read_bytes(model, MAX_MODEL_BYTES)
     notes: list[str] = []
     archive = Archive(model, content) if content.startswith(b"PK") or model.suffix == ".zip" else None
     trainable = archive is not None and "parameters" not in archive.names
@@ -76,17 +76,21 @@ def read_foreign(path: Path, venv: VecEnv | None, statistics: Path | Literal[Fal
     else:
         layout, algorithm, archive = read_tensorflow_agent(model, content, venv, notes)
     config, normalizer = read_settings(model.parent, model, statistics)
+    doubt = None
     if statistics is None and not (config and config.normalize is not None):
-        normalizer = vetted(archive, normalizer, notes)
+        doubt = None if normalizer else doubt_without_statistics(archive)
+        normalizer = normalizer and vetted(archive, normalizer, notes)
     pipeline = _pipeline(archive, normalizer, config.frame_stack if config else None, venv)
-    agent = Agent(algorithm, archive, pipeline, layout, notes, trainable, discovery.find_buffer(model))
+    agent = Agent(algorithm, archive, pipeline, layout, notes, trainable, discovery.find_buffer(model), doubt=doubt)
     if config:
         agent.layout += ", in a zoo folder"
         agent.environment = config.environment
         if config.wrappers:
             notes.append(f"It was trained with an env_wrapper. The environment needs: {', '.join(config.wrappers)}.")
         if config.env_kwargs and not (venv and config.environment):
-            notes.append(f"It was trained with env_kwargs. The environment needs: {config.env_kwargs}.")
+            notes.append(
+                f"It was trained with env_kwargs. The environment needs: {', '.join(map(str, config.env_kwargs))}."
+            )
     return agent
 
 

@@ -1,35 +1,54 @@
 """Whether the statistics that lie beside an SB3 archive are its own, judged by the observations that it recorded."""
 
 import numpy as np
+from gymnasium import spaces
 
 from vecenv._batches import by_key
 from vecenv.serialize._checkpoint.archive import Archive
 from vecenv.serialize._legacy import discovery
 from vecenv.wrappers._transforms.moments import standardize
 from vecenv.wrappers._transforms.normalize import Normalize
+from vecenv.wrappers._transforms.stack import space_parts
 
 _REMEDY = "Name its statistics with statistics=FILE, or pass statistics=False if it has none."
 
 
-def vetted(archive: Archive, found: Normalize | None, notes: list[str]) -> Normalize | None:
-    """Return the normalizer that the model was trained under. Raise or add a note where that is in doubt."""
+def doubt_without_statistics(archive: Archive) -> str | None:
+    """Say why a model for which no statistics were found may need some."""
+    data = archive.data
+    if "learning_starts" not in data and "_last_original_obs" in data:
+        normalized = bool(data["_last_original_obs"])
+        if not normalized and data.get("_last_obs"):
+            return None
+    else:
+        normalized = _left_its_space(archive)
+    if near := ", ".join(map(str, discovery.unclaimed_statistics(archive.path))):
+        return f"has no statistics under a name that is known, though {near} may be its own. {_REMEDY}"
+    return f"was trained under VecNormalize, but no statistics are beside it. {_REMEDY}" if normalized else None
+
+
+def _left_its_space(archive: Archive) -> bool:
+    """Whether an off-policy model was last given what its environment cannot have returned."""
+    raw, given = (by_key(archive.array(key)) for key in ("_last_original_obs", "_last_obs"))
+    for key, part in space_parts(archive.space("observation_space")).items():
+        pair = raw.get(key, ()), given.get(key, ())
+        if isinstance(part, spaces.Box) and all(np.shape(each)[1:] == part.shape != () for each in pair):
+            inside = [bool(((part.low <= each) & (each <= part.high)).all()) for each in pair]
+            if inside == [True, False] or raw[key].dtype != given[key].dtype:
+                return True
+    return False
+
+
+def vetted(archive: Archive, found: Normalize, notes: list[str]) -> Normalize | None:
+    """Return the normalizer that was found if the model was trained under it. Raise where that is in doubt."""
     data, name = archive.data, archive.path.name
     # An algorithm that has no replay buffer keeps raw observations only under VecNormalize.
     recorded = "learning_starts" not in data and "_last_original_obs" in data
     normalized = recorded and bool(data["_last_original_obs"])
     if recorded and not normalized and data.get("_last_obs"):
-        if found:
-            notes.append(f"It was trained without VecNormalize, so {found.source} is another model's, and is not used.")
+        notes.append(f"It was trained without VecNormalize, so {found.source} is another model's, and is not used.")
         return None
-    if found is None:
-        if near := ", ".join(map(str, discovery.unclaimed_statistics(archive.path))):
-            notes.append(f"It plays without statistics, though {near} may be its own. {_REMEDY}")
-        elif normalized:
-            notes.append(
-                f"{name} was trained under VecNormalize, but no statistics are beside it. Unless only rewards were "
-                "normalized, it will play badly: name their file with statistics=..."
-            )
-    elif not recorded and not _explains(found, archive):
+    if not recorded and not _explains(found, archive):
         raise ValueError(
             f"{found.source} lies beside {name}, but does not turn that model's last raw observations into those "
             f"that it was given, so it may be another model's. {_REMEDY}"

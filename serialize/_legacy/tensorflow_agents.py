@@ -77,7 +77,7 @@ def _from_zip(archive: Archive) -> tuple[dict[str, Any], Any]:
     wanted = ("policy", "policy_kwargs", "observation_space", "action_space")
     settings = {k: parse(pickle_in(v)) if k in wanted and is_pickled(v) else v for k, v in archive.data.items()}
     try:
-        with np.load(io.BytesIO(archive.read("parameters", MAX_BYTES)), allow_pickle=False) as arrays:
+        with np.load(io.BytesIO(archive.read("parameters")), allow_pickle=False) as arrays:
             if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES:
                 raise ValueError(f"its weights are larger than the limit of {MAX_BYTES // 2**20} MiB")
             return settings, {name: arrays[name] for name in arrays.files}

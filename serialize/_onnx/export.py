@@ -20,8 +20,9 @@ from vecenv._nested import assemble, batch_at, leaves
 from vecenv._policies.stock import generators_kept
 from vecenv._types import Key, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
-from vecenv.serialize._checkpoint.environments import warn_of_wrappers
+from vecenv.serialize._checkpoint.environments import checked, warn_of_wrappers
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
+from vecenv.serialize._checkpoint.models import policy_from
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import space_to_json
 from vecenv.serialize._onnx.policy import METADATA_KEY, OnnxPolicy, dotted
@@ -48,6 +49,7 @@ def export_onnx(
     statistics: Statistics = None,
     custom_objects: dict[str, Any] | None = None,
     ignore_layers: Sequence[IgnoredLayer] = (),
+    trust_code: bool = False,
 ) -> None:
     """Write one ONNX file that takes raw observations and returns the deterministic actions. Needs the extra `onnx`.
 
@@ -61,13 +63,26 @@ def export_onnx(
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require(module, "onnx", "export_onnx")
-    agent = read_agent(checkpoint_dir, None, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers)
+    agent = read_agent(
+        checkpoint_dir,
+        None,
+        statistics,
+        custom_objects=custom_objects,
+        ignore_layers=ignore_layers,
+        trust_code=trust_code,
+    )
     if one_of.occurs_in(agent.pipeline.observation_space) or one_of.occurs_in(agent.pipeline.action_space):
         raise ValueError(f"{checkpoint_dir} has a OneOf space, which no ONNX tensor can hold. Use load_policy.")
+    for normalizer in agent.pipeline.normalizers:
+        if normalizer.own_formula:
+            raise ValueError(
+                f"{normalizer.subclass} has a formula of its own, which cannot be exported. Use load_policy."
+            )
+    agent.fit_to(None)
+    agent.withhold_texts()
     layers = stand_in(agent.pipeline)
-    agent.check_environment()
     warn_of_wrappers(agent.environment, output_file)
-    policy = agent.archive.policy("cpu")
+    policy = policy_from(agent.archive, "cpu")
     graph = _Graph(policy, Pipeline.of(chain(layers))).eval()
     model = _export(graph)
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(_metadata(agent, graph)))
@@ -108,7 +123,7 @@ def _export(graph: "_Graph") -> Any:
 def _metadata(agent: Agent, graph: "_Graph") -> dict[str, Any]:
     return {
         "algorithm": agent.algorithm,
-        "environment": agent.environment,
+        "environment": checked(agent.environment),
         "observation_space": space_to_json(agent.pipeline.observation_space),
         "action_space": space_to_json(agent.pipeline.action_space),
         "inputs": {

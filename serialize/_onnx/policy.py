@@ -1,12 +1,11 @@
 """Plays a file that `export_onnx` wrote, on onnxruntime alone."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from vecenv._files import naming
+from vecenv._files import naming, parse_json
 from vecenv._lazy import require
 from vecenv._nested import Path, batch_at, leaves, one_by_one
 from vecenv._types import Observations
@@ -14,6 +13,8 @@ from vecenv.serialize._checkpoint.spaces import space_from_json
 
 #: The entry of the file's metadata that describes its inputs, spaces and environment, as JSON.
 METADATA_KEY = "vecenv"
+#: ONNX's own limit.
+MAX_ONNX_BYTES = 2**31
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -36,7 +37,9 @@ class OnnxPolicy:
             self._outputs = [entry.name for entry in self._session.get_outputs()]
             if self._outputs[0].partition(".")[0] != "action":
                 raise ValueError("vecenv did not export it: its first output is not `action`")
-        self.metadata = json.loads(self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}"))
+            self.metadata = parse_json(
+                [self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}").encode()]
+            )
         self._action_space = space_from_json(self.metadata.get("action_space", {"type": "Other"}))
         if "observation_space" in self.metadata:
             self._paths = list(leaves(space_from_json(self.metadata["observation_space"])))

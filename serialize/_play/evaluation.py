@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.make_vec_env import RECIPE, KeptRecipe
@@ -16,6 +17,7 @@ from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import environments
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, names_of, wrap
 from vecenv.serialize._checkpoint.pipeline import Pipeline
+from vecenv.serialize._checkpoint.wrapper_statistics import has_normalizing_wrapper, merged_statistics, put_into
 from vecenv.serialize._play.loading import vectorized
 from vecenv.serialize._play.pipeline import missing_from
 from vecenv.serialize._play.reading import Statistics, read_agent
@@ -34,6 +36,7 @@ def make_eval_env(
     env_kwargs: dict[str, Any] | None = None,
     statistics: Statistics = None,
     ignore_layers: Sequence[IgnoredLayer] = (),
+    trust_code: bool = False,
 ) -> VecEnv:
     """Wrap `venv` in the training layers, with frozen copies of the statistics, and raw rewards.
 
@@ -41,9 +44,10 @@ def make_eval_env(
     :param venv: the bare environment. The default is one like that of training, whose scores are those that training's
         `Monitor` would log. If training was seeded, so is this, with another seed.
     :param n_envs: how many such environments to build. Several play their episodes sooner.
-    :param env_kwargs: arguments for them, in the place of those of training.
+    :param env_kwargs: arguments for them, in the place of those of training. "Wrapper.name" is one of a saved wrapper.
     :param statistics: for a saved agent, the statistics file to use, or False for none.
     :param ignore_layers: as for `load_policy`.
+    :param trust_code: import the modules that a saved agent names for its environment and wrappers.
     :return: an environment for `EvalCallback` and `evaluate_policy`.
     :raises ValueError: if `venv` does not fit the layers, or is needed because the environment cannot be built.
     """
@@ -52,7 +56,7 @@ def make_eval_env(
         raise ValueError("n_envs and env_kwargs are for building the environment. Drop them, or drop venv.")
     if not (isinstance(n_envs, Integral) and n_envs >= 1):
         raise ValueError(f"n_envs must be a positive integer, not {n_envs!r}.")
-    recipe = None
+    recipe = agent = None
     if isinstance(source, BaseAlgorithm | VecEnv):
         training_env = source.get_env() if isinstance(source, BaseAlgorithm) else source
         if training_env is None:
@@ -68,8 +72,7 @@ def make_eval_env(
         seed = vars(source).get("seed")
         seed = (recipe.seed if recipe else vars(backend).get("_seeds", [None])[0]) if seed is None else seed
     else:
-        agent = read_agent(source, layered, statistics, ignore_layers=ignore_layers)
-        agent.check_environment(layered)
+        agent = read_agent(source, layered, statistics, ignore_layers=ignore_layers, trust_code=trust_code)
         pipeline, environment, name = agent.pipeline, agent.environment, str(source)
         seed = agent.archive.data.get("seed")
     if layered is None:
@@ -78,7 +81,19 @@ def make_eval_env(
         elif recipe:
             layered = DummyVecEnv([partial(env_from_recipe, recipe, env_kwargs or {})] * n_envs)
         else:
-            layered = DummyVecEnv([partial(build_env, environment, name, env_kwargs or {})] * n_envs)
+            layered = DummyVecEnv([partial(build_env, environment, name, env_kwargs or {}, trust_code)] * n_envs)
         if isinstance(seed, Integral):
             layered.seed(seed_for_life(abs(int(seed)), 0, _EVALUATION))
+    if agent:
+        agent.environment = agent.environment if venv is not None else None  # it was built just so
+        agent.fit_to(layered)
+    elif has_normalizing_wrapper(layered) and has_normalizing_wrapper(backend):
+        vars(chain(layered)[0])["reset"] = partial(_reset_with_statistics_of, backend, chain(layered)[0])
     return wrap(layered, missing_from(pipeline, layered), for_evaluation=True)
+
+
+def _reset_with_statistics_of(training: VecEnv, backend: VecEnv) -> VecEnvObs:
+    """`EvalCallback` copies the statistics of layers before each evaluation, but knows nothing of those of wrappers."""
+    if statistics := merged_statistics(training):
+        put_into(backend, statistics, frozen=True)
+    return type(backend).reset(backend)

@@ -1,13 +1,14 @@
 """Loading: to play, to train on, or the statistics alone."""
 
+import dataclasses
 import inspect
-import io
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
+from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
@@ -28,14 +29,17 @@ from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import algorithms, environments, replay_buffers
 from vecenv.serialize._checkpoint.agent import Agent, read_checkpoint
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
+from vecenv.serialize._checkpoint.models import attributes_from, load_as
+from vecenv.serialize._checkpoint.saving import folders_of_buffer
 from vecenv.serialize._checkpoint.spaces import shape_of
 from vecenv.serialize._legacy import discovery
 from vecenv.serialize._legacy.foreign import read_settings
+from vecenv.serialize._play import settings
 from vecenv.serialize._play.normalize_policy import NormalizePolicy, policy_of
 from vecenv.serialize._play.pipeline import for_training
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import chain
-from vecenv.wrappers._vec_normalize import VecNormalize, attach, is_normalized
+from vecenv.wrappers._vec_normalize import VecNormalize, is_normalized, rebuild
 
 #: The models that `load_model` has returned. `resumable_learn` keeps their step count.
 LOADED: weakref.WeakSet[BaseAlgorithm] = weakref.WeakSet()
@@ -57,22 +61,26 @@ def load_policy(
     device: str = "cpu",
     custom_objects: dict[str, Any] | None = None,
     ignore_layers: Sequence[IgnoredLayer] = (),
+    trust_code: bool = False,
 ) -> NormalizePolicy:
     """Load a saved agent to play. The result also works as a context manager.
 
-    An SB3 archive holds pickled code, so load only one that you trust.
+    No code in the files is run. A class of your own is taken from the running program.
 
     :param policy_type: "auto", or the algorithm that you expect: "ppo", "sac", ...
     :param policy_path: a folder, or the model file in it.
     :param venv: the environment to play. The policy applies only the layers that this lacks.
     :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
-    :param custom_objects: stand-ins for what another Python pickled, such as `{"policy_kwargs": ...}`.
+    :param custom_objects: stand-ins for what the files hold as code, such as `{"policy_kwargs": ...}`.
     :param ignore_layers: your layers and wrappers, or their names, that only served training.
+    :param trust_code: run the code in the files where the policy needs it.
     :return: a policy whose `predict` takes the observations of `venv`, or of the bare environment.
     :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
     """
     venv = vectorized(venv)
-    agent = read_agent(policy_path, venv, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers)
+    agent = read_agent(
+        policy_path, venv, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers, trust_code=trust_code
+    )
     algorithms.check_type(policy_type, agent.algorithm, policy_path)
     return policy_of(agent, venv, device)
 
@@ -86,6 +94,7 @@ def load_model(
     statistics: Statistics = None,
     fused: bool = False,
     ignore_layers: Sequence[IgnoredLayer] = (),
+    trust_code: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Load a model to train on, with its layers rebuilt around `venv`, which may be of any size.
@@ -95,47 +104,65 @@ def load_model(
 
     :param venv: the bare environment, inside any layers of your own. Those are moved to their places in training.
     :param replay_buffer: whether to load the saved buffer too. The default loads it if there is one.
-    :param algorithm: the class to load as. The default is the class that was saved, if that can be imported.
+    :param algorithm: the class to load as. The default is the saved one, which the running program must have.
     :param statistics: the statistics file to use, or False for none. The default is those saved with the model.
     :param fused: train on with the compiled kernels. One of SB3's classes is then loaded as vecenv's.
     :param ignore_layers: your layers and wrappers, or their names, without which training goes on.
-    :param kwargs: for SB3's `load`, such as `device` or `custom_objects`.
+    :param trust_code: run the code in the files where training needs it, as for a schedule that is a function.
+    :param kwargs: settings to change, such as `learning_rate`, and `device` or `custom_objects` for SB3's `load`.
     :return: the model. Its `get_env()` is `venv` with the layers around it.
     :raises ValueError: if a file is damaged, or `venv` does not fit the layers used in training.
     """
     venv = vectorized(venv)
     supplied = dict(kwargs.pop("custom_objects", None) or {})
-    agent = read_agent(path, venv, statistics, replay_buffer is not False, supplied, ignore_layers)
+    options = {name: kwargs.pop(name) for name in settings.OF_LOAD if name in kwargs}
+    agent = read_agent(path, venv, statistics, replay_buffer is not False, supplied, ignore_layers, trust_code)
     if not agent.trainable:
         raise ValueError(f"{path} is from {agent.layout}, which can be played but not trained on. Use load_policy.")
     if replay_buffer and agent.replay_buffer is None:
         raise FileNotFoundError(f"{path} has no replay buffer. Save with replay_buffer=True, or resume without it.")
-    kind = algorithm or _saved_class(agent, path)
+    if replay_buffer is None and agent.buffer_is_stale and "learning_starts" in agent.archive.data:
+        raise ValueError(f"The replay buffer in {path} is of an earlier save. Pass replay_buffer=True or False.")
+    kind = algorithm or _saved_class(agent, path, trust_code)
     algorithms.check_type(kind, agent.algorithm, path)
+    changed = supplied | settings.check_settings(kind, agent.archive, kwargs)
+    # SB3 needs the saved one to set the model up.
+    ent_coef = changed.pop("ent_coef", None) if "target_entropy" in agent.archive.data else None
+    agent.archive.custom_objects = changed
+    values, members = attributes_from(agent.archive)
+    settings.prepare(
+        values := values | {k: v for k, v in changed.items() if k not in values and k not in supplied}, changed
+    )
     if fused:
-        kind, kwargs = _fused(kind, kwargs)
+        kind, options = _fused(kind, options)
+
+    agent.fit_to(venv, frozen=False)
     for normalizer in agent.pipeline.normalizers:
         normalizer.state.pop("observation_space", None)  # an integer one would have training round its observations
     layered = for_training(agent.pipeline, venv, agent.ignored)
-    agent.check_environment(venv)
-    gives, takes = layered.observation_space, agent.archive.space("observation_space")
-    if gives != takes and shape_of(gives) == shape_of(takes) and "observation_space" not in supplied:
+    for layer in chain(layered) if "gamma" in changed else ():
+        if isinstance(layer, sb3.VecNormalize):
+            layer.gamma = changed["gamma"]
+    gives, takes = layered.observation_space, values["observation_space"]
+    if gives != takes and shape_of(gives) == shape_of(takes) and "observation_space" not in changed:
         if _images_in(gives) != _images_in(takes):  # the policy uses its bounds for nothing else
-            raise ValueError(
-                f"{path} was trained on observations from {takes}, but venv has {gives}: only one is an image."
-            )
-        supplied["observation_space"] = gives
+            raise ValueError(f"{path} was trained on observations from {takes}, but venv has {gives}: one is an image.")
+        values["observation_space"] = gives
     seed = vars(chain(venv)[0]).get("_seeds", [None])[0]
-    model = kind.load(io.BytesIO(agent.archive.modernized()), env=layered, custom_objects=supplied, **kwargs)
+    model = load_as(kind, values, members, env=layered, **options)
+
+    if ent_coef is not None:
+        settings.set_entropy_coefficient(model, ent_coef)
     seed = seed if model.seed is None else model.seed
-    if seed is not None and model.num_timesteps and "seed" not in kwargs:
+    if seed is not None and model.num_timesteps and "seed" not in changed:
         layered.seed(seed_for_life(abs(seed), model.num_timesteps, 0))
     if isinstance(model.action_noise, VectorizedActionNoise) and model.action_noise.n_envs != model.n_envs:
         model.action_noise = model.action_noise.base_noise  # learn() vectorizes it again
     LOADED.add(model)
-    if agent.replay_buffer is not None and hasattr(model, "replay_buffer"):
+    if agent.buffer_file and agent.replay_buffer is not None and hasattr(model, "replay_buffer"):
         replay_buffers.restore(model, agent.replay_buffer)
         end_episodes(model.replay_buffer)
+        folders_of_buffer(model).add(agent.buffer_file.parent.resolve())
     return model
 
 
@@ -153,9 +180,9 @@ def _fused(kind: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return kind, kwargs
 
 
-def _saved_class(agent: Agent, path: PathLike) -> Any:
+def _saved_class(agent: Agent, path: PathLike, trust_code: bool) -> Any:
     if name := agent.algorithm_class:
-        kind = environments.find_class(name, BaseAlgorithm)
+        kind = environments.find_class(name, BaseAlgorithm, trust_code)
         with suppress(TypeError):  # SB3's `load` calls the constructor like this
             inspect.signature(kind).bind(policy=None, env=None, device=None, _init_setup_model=False)
             return kind
@@ -188,4 +215,4 @@ def load_vec_normalize(root_dir: PathLike, venv: VecEnv) -> VecNormalize:
         raise FileNotFoundError(
             f"{path} has no statistics: no vec_normalize.pkl, vecnormalize.pkl, normalize.pkl or obs_rms.pkl."
         )
-    return attach({**saved.state, "training": False}, venv, saved.source)
+    return rebuild(venv, dataclasses.replace(saved, state={**saved.state, "training": False}))

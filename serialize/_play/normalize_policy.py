@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.utils import is_vectorized_observation
 
 from vecenv._batches import map_arrays
@@ -17,8 +19,10 @@ from vecenv._policies.policy import RecurrentState
 from vecenv._types import Observations, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, transform_of
+from vecenv.serialize._checkpoint.models import policy_from
 from vecenv.serialize._checkpoint.pipeline import training_chain
 from vecenv.serialize._checkpoint.spaces import shape_of
+from vecenv.serialize._play import heads
 from vecenv.serialize._play.pipeline import stand_in
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.wrappers._layer import is_layer
@@ -63,7 +67,8 @@ class NormalizePolicy:
         #: With no rows: they only give the shapes.
         self._blanks = initial_states(self._transforms, self.observation_space, 0)
         self._exploration_rate = 0.0
-        self._needs_masks = isinstance(getattr(policy, "policy", policy), maskable_policy_class())
+        self._needs_masks = isinstance(self._network, maskable_policy_class())
+        self._has_critic_state = getattr(self._network, "lstm_critic", None) is not None
         self._lean = Gate()
 
     @classmethod
@@ -75,10 +80,11 @@ class NormalizePolicy:
         statistics: Statistics = None,
         custom_objects: dict[str, Any] | None = None,
         ignore_layers: Sequence[IgnoredLayer] = (),
+        trust_code: bool = False,
     ) -> "NormalizePolicy":
         """Load a checkpoint, or any other known layout. The arguments are those of `load_policy`."""
         return policy_of(
-            read_agent(path, None, statistics, custom_objects=custom_objects, ignore_layers=ignore_layers), None, device
+            read_agent(path, None, statistics, False, custom_objects, ignore_layers, trust_code), None, device
         )
 
     @property
@@ -101,11 +107,68 @@ class NormalizePolicy:
         :param kwargs: for the policy, such as `action_masks`.
         :raises ValueError: if the observation has another shape, or a stacking policy lacks what it needs.
         """
+        self._check_masks(kwargs)
+        earlier = state
+        observation, batched, histories, state, episode_start = self._through_layers(observation, state, episode_start)
+        critic = None
+        if self._has_critic_state:
+            critic = heads.next_critic_state(
+                self._network, observation, state, getattr(earlier, "critic", None), episode_start
+            )
+        predict = self._lean.predictor(self.policy.predict, deterministic)
+        actions, state = predict(observation, state, episode_start, deterministic, **kwargs)
+        if not deterministic and self._exploration_rate and np.random.rand() < self._exploration_rate:
+            # DQN explores in the algorithm, which a loaded policy no longer has around it.
+            actions = np.reshape([self._policys_actions.sample() for _ in range(actions.size)], actions.shape)
+        for flat in self._flat_actions:
+            actions = flat.for_envs(actions)
+        if not batched:
+            actions = actions[0] if actions.dtype.hasobject else actions[0, ...]
+        whole = (*itertools.chain(*histories), *(state or ()))
+        return actions, heads.StateWithCritic.of(whole, critic) if critic else whole or None
+
+    def get_distribution(
+        self, observation: Observations, state: RecurrentState = None, episode_start: Any = None, **kwargs: Any
+    ) -> Distribution:
+        """Return SB3's distribution of the actions, as a batch. The arguments are those of `predict`.
+
+        Only `predict` moves the state on, so give both calls the same one. Under `VecFlattenSpaces` the actions are
+        the flat ones.
+
+        :raises TypeError: if the policy has none, as that of DQN or TD3.
+        """
+        self._check_masks(kwargs)
+        observation, _, _, state, episode_start = self._through_layers(observation, state, episode_start)
+        return heads.distribution(self._network, observation, state, episode_start, **kwargs)
+
+    def predict_values(
+        self, observation: Observations, state: RecurrentState = None, episode_start: Any = None
+    ) -> torch.Tensor:
+        """Return a row for each observation: its value or, for DQN, its Q-values. The arguments are those of `predict`.
+
+        Under `VecNormalize`, values are on the scale of the normalized rewards.
+
+        :raises TypeError: if the policy has none, as that of SAC, whose critics need an action.
+        """
+        critic = getattr(state, "critic", None)
+        observation, _, _, state, episode_start = self._through_layers(observation, state, episode_start)
+        return heads.values(self._network, observation, state, critic, episode_start)
+
+    @property
+    def _network(self) -> Any:
+        return getattr(self.policy, "policy", self.policy)
+
+    def _check_masks(self, kwargs: dict[str, Any]) -> None:
         if self._needs_masks and "action_masks" not in kwargs:
             raise ValueError(
                 "This policy is maskable, and would play forbidden actions. Pass action_masks=, as evaluate_policy "
                 "from sb3_contrib.common.maskable.evaluation does. If the environment has none, pass action_masks=None."
             )
+
+    def _through_layers(
+        self, observation: Observations, state: RecurrentState, episode_start: Any
+    ) -> tuple[Observations, bool, list[State], RecurrentState, np.ndarray | None]:
+        """Return the input, whether that was a batch, the layers' next state, the policy's own, and the starts."""
         batched = True
         histories: list[State] = []
         if episode_start is not None:
@@ -118,16 +181,7 @@ class NormalizePolicy:
                 starts = episode_start.nonzero()[0].tolist()
             for transform, history in zip(self._transforms, histories):
                 observation = transform.step(observation, history, starts, {})
-        predict = self._lean.predictor(self.policy.predict, deterministic)
-        actions, state = predict(observation, state, episode_start, deterministic, **kwargs)
-        if not deterministic and self._exploration_rate and np.random.rand() < self._exploration_rate:
-            # DQN explores in the algorithm, which a loaded policy no longer has around it.
-            actions = np.reshape([self._policys_actions.sample() for _ in range(actions.size)], actions.shape)
-        for flat in self._flat_actions:
-            actions = flat.for_envs(actions)
-        if not batched:
-            actions = actions[0] if actions.dtype.hasobject else actions[0, ...]
-        return actions, (*itertools.chain(*histories), *(state or ())) or None
+        return observation, batched, histories, state, episode_start
 
     def __enter__(self) -> "NormalizePolicy":
         return self
@@ -203,9 +257,9 @@ def _nested_batch(observation: Observations, space: spaces.Space) -> tuple[Obser
 
 def policy_of(agent: Agent, venv: sb3.VecEnv | None, device: str) -> NormalizePolicy:
     """Build a saved agent's policy, with the layers that `venv` lacks."""
+    agent.fit_to(venv)
     layers = stand_in(agent.pipeline, venv)
-    agent.check_environment(venv)
-    policy = NormalizePolicy(agent.archive.policy(device), layers)
+    policy = NormalizePolicy(policy_from(agent.archive, device), layers)
     policy._exploration_rate = agent.archive.data.get("exploration_rate", 0.0)  # noqa: SLF001
     if venv is not None and policy._needs_masks:  # noqa: SLF001
         policy._needs_masks = venv.has_attr("action_masks")  # noqa: SLF001

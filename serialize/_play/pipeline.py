@@ -31,7 +31,8 @@ def missing_from(pipeline: Pipeline, venv: sb3.VecEnv) -> list[Transform]:
     ]
     present = [(layer, t) for layer, t in given if t.affects_policy]
     needed = [t for t in pipeline.transforms if t.affects_policy]
-    customs = [position for position, t in enumerate(needed) if not t.replayable]
+    brings_normalizer = any(isinstance(t, Normalize) for _, t in present)
+    customs = [i for i, t in enumerate(needed) if not t.replayable or (brings_normalizer and _steps_itself(t))]
     # Only a layer that cannot be rebuilt is a reason to bring the normalizer beneath it along.
     supplied = needed[: customs[-1] + 1] if customs else []
     normalizers = {str(t) for layer, t in present if isinstance(layer, sb3.VecNormalize) and layer.norm_obs}
@@ -68,6 +69,11 @@ def missing_from(pipeline: Pipeline, venv: sb3.VecEnv) -> list[Transform]:
     return pipeline.transforms[start:]
 
 
+def _steps_itself(transform: Transform) -> bool:
+    """Such a normalizer can be rebuilt around an environment, but a policy cannot replay it."""
+    return isinstance(transform, Normalize) and transform.own_steps and transform.affects_policy
+
+
 def stand_in(pipeline: Pipeline, venv: sb3.VecEnv | None = None) -> sb3.VecEnv:
     """Build, around nothing but spaces, the layers that a policy must apply to play `venv` (default: all)."""
     if venv is not None:
@@ -76,6 +82,8 @@ def stand_in(pipeline: Pipeline, venv: sb3.VecEnv | None = None) -> sb3.VecEnv:
         raise _needs_venv(pipeline, customs[-1])
     else:
         space, transforms = pipeline.observation_space, pipeline.transforms
+    for transform in filter(_steps_itself, transforms):
+        raise _needs_venv(pipeline, transform)
     own = [t for t in pipeline.transforms if isinstance(t, Passive) and not (t.library_class or t.ignored or t.certain)]
     if absent := [t.name for t in own if not any(map(t.describes, chain(venv)))]:
         warn(
@@ -117,8 +125,13 @@ def for_training(pipeline: Pipeline, venv: sb3.VecEnv, ignored: Collection[str])
             f"Training used {', '.join(absent)}, which venv lacks. Put that around venv, or pass "
             f"ignore_layers={absent} to train on without it."
         )
-    for subclass in filter(None, (t.subclass for t in missing if isinstance(t, Normalize))):
-        warn(f"Training used {subclass}, and goes on with a plain VecNormalize. resumable_learn keeps subclasses.")
+    for t in missing:
+        if isinstance(t, Normalize) and t.subclass and not t.find_subclass():
+            raise ValueError(
+                f"Training used {t.subclass}, which is not defined here, or whose attributes were not all saved. "
+                f"Define or import it first, or pass ignore_layers=[{t.subclass!r}] to go on with a plain "
+                "VecNormalize."
+            )
     return venv
 
 
@@ -137,11 +150,12 @@ def _with_movable_layers(pipeline: Pipeline, venv: sb3.VecEnv) -> Pipeline:
     return dataclasses.replace(pipeline, transforms=transforms)
 
 
-def _needs_venv(pipeline: Pipeline, custom: Transform) -> ValueError:
+def _needs_venv(pipeline: Pipeline, layer: Transform) -> ValueError:
+    custom = (layer.subclass if isinstance(layer, Normalize) else None) or str(layer)
     return ValueError(
         f"Training used {custom}, a layer that may change observations or actions and cannot be replayed, so "
         f"venv must supply it. Pass a venv that has the layers up to and including it: {pipeline}. If it only serves "
-        f"training, pass ignore_layers=[{str(custom)!r}] here or to the save, or --ignore-layers {custom}."
+        f"training, pass ignore_layers=[{custom!r}] here or to the save, or --ignore-layers {custom}."
     )
 
 

@@ -1,22 +1,24 @@
 """Builds the environment of training again, with its monitor where training had it."""
 
 import dataclasses
-import importlib
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
 from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
+from vecenv._engine.compatibility import is_known_task, is_self_contained_wrapper
 from vecenv._engine.description import Description, arguments_from, members_of
 from vecenv._engine.recipe import Recipe
 from vecenv._engine.snapshots import snapshot
-from vecenv.serialize._checkpoint.environments import find_class, wrapper_names
+from vecenv._state.modules import is_own_module, package_of
+from vecenv.serialize._checkpoint.environments import find_class, import_if_allowed, wrapper_names
+from vecenv.serialize._checkpoint.withholding import completed
 
-_STATEFUL = ("NormalizeObservation",)
+_LIBRARIES = ("gymnasium", "stable_baselines3", "vecenv", "shimmy")
 
 
 class Scored(gym.Wrapper):
@@ -62,6 +64,13 @@ def _refusal(path: object, reason: str) -> ValueError:
     )
 
 
+def _not_there(path: object, reason: str) -> ValueError:
+    return ValueError(
+        f"{_refusal(path, reason)} Or import its module first. If you trust the file, trust_code=True or --trust-code "
+        "imports it."
+    )
+
+
 def _checked(description: Description | None, path: object) -> Description:
     if not (description and (description["id"] or "entry_point" in description)):
         raise _refusal(path, "no Gymnasium id is recorded, nor a class with plain arguments")
@@ -70,33 +79,46 @@ def _checked(description: Description | None, path: object) -> Description:
     return description
 
 
-def build_env(saved: Description | None, path: object, env_kwargs: Mapping[str, Any]) -> gym.Env:
-    """Only a registered id and subclasses of `gym.Env` are called."""
+def build_env(saved: Description | None, path: object, env_kwargs: Mapping[str, Any], trust_code: bool) -> gym.Env:
+    """Only what the running program has registered or defined is called, unless the user trusts the file.
+
+    :param env_kwargs: a key such as "Wrapper.name" is for that wrapper.
+    """
     description = _checked(saved, path)
-    if description["id"] not in gym.registry and description["module"] not in (None, "__main__"):
-        with suppress(ImportError):
-            importlib.import_module(str(description["module"]))
-    if not description["id"]:
-        if not (env_class := find_class(description["entry_point"], gym.Env)):
-            raise _refusal(path, f"its class {description['entry_point']} cannot be imported")
-    elif description["id"] not in gym.registry:
-        raise _refusal(path, f"{description['id']} is not registered here")
-    wrappers = []
-    for name, entry in zip(wrapper_names(description), description["wrappers"]):
-        kind = None if entry["implied"] else find_class(entry["name"], gym.Wrapper)
-        if not entry["implied"] and (kind is None or entry["kwargs"] is None or name in _STATEFUL):
-            raise _refusal(
-                path, f"its wrapper {name} cannot be imported, or has arguments or state that were not saved"
-            )
-        wrappers.append((kind, arguments_from(entry["kwargs"])))
-    # Earlier formats do not say where the monitor was. `make_vec_env` puts it beneath the wrappers.
-    wrappers.insert(description.get("monitor", 0), (Monitor, {}))
-    if description["id"]:
-        env = gym.make(description["id"], **{**arguments_from(description["kwargs"]), **env_kwargs})
+    own_kwargs = {name: value for name, value in env_kwargs.items() if "." not in name}
+    if env_id := description["id"]:
+        if env_id not in gym.registry:
+            import_if_allowed(str(description["module"] or "ale_py"), trust_code)
+        if env_id not in gym.registry:
+            raise _not_there(path, f"{env_id:.100} of {description['module']!s:.100} is not registered here")
+        if env_id.startswith("GymV2") and not trust_code:  # shimmy's, which import what an argument names
+            raise _not_there(path, f"{env_id} imports other code")
+        make = partial(gym.make, env_id, **completed(description["kwargs"] or {}, own_kwargs, gym.spec(env_id).kwargs))
     else:
-        env = env_class(**{**arguments_from(description.get("arguments", {})), **env_kwargs})
-    for kind, kwargs in wrappers:
-        env = kind(env, **kwargs) if kind else env
+        kind = find_class(description["entry_point"], gym.Env, trust_code)
+        if not (kind and (trust_code or is_known_task(kind) or is_own_module(kind.__module__))):
+            raise _not_there(path, f"its class {description['entry_point']:.100} is not defined here")
+        make = partial(kind, **completed(description.get("arguments", {}), own_kwargs, {}))
+    wrappers: list[Callable[[gym.Env], gym.Env] | None] = []
+    for name, entry in zip(wrapper_names(description), description["wrappers"]):
+        if entry["implied"]:
+            wrappers.append(None)
+            continue
+        if entry["kwargs"] is None:
+            raise _refusal(path, f"its wrapper {name} has arguments that were not saved")
+        kind = find_class(entry["name"], gym.Wrapper, trust_code)
+        # Some of the libraries' other wrappers write to a folder that an argument names.
+        if not (
+            kind and (trust_code or is_self_contained_wrapper(kind) or package_of(kind.__module__) not in _LIBRARIES)
+        ):
+            raise _not_there(path, f"its wrapper {entry['name']:.100} is not defined here")
+        supplied = {key.partition(".")[2]: value for key, value in env_kwargs.items() if key.startswith(f"{name}.")}
+        wrappers.append(partial(kind, **completed(entry["kwargs"], supplied, {}, f"{name}.")))
+    # Earlier formats do not say where the monitor was. `make_vec_env` puts it beneath the wrappers.
+    wrappers.insert(description.get("monitor", 0), Monitor)
+    env = make()
+    for wrapper in filter(None, wrappers):
+        env = wrapper(env)
     return Scored(env)
 
 

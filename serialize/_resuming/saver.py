@@ -177,7 +177,7 @@ class SaveAndRestoreCallback(BaseCallback):
 
     def _restore_weights(self) -> None:
         """And the replay buffer. Both go into the objects that are there, which `learn` already holds."""
-        model, agent = self._model, read_checkpoint(self._folder, [REPLAY_BUFFER], self._pieces)
+        model, agent = self._model, read_checkpoint(self._folder, [REPLAY_BUFFER], self._pieces, trust_code=True)
         _, weights, variables = load_from_zip_file(io.BytesIO(agent.archive.content), False, device=model.device)
         model.set_parameters(weights, device=model.device)
         for name, tensor in (variables or {}).items():

@@ -26,4 +26,6 @@ def test_a_saved_model_that_names_a_moved_class_opens(tmp_path):
         members["data"] = json.dumps({**json.loads(members["data"]), "hook_class": {":serialized:": named}})
         for name, content in members.items():
             old.writestr(name, content)
-    assert load_model(tmp_path / "old.zip", vecenv.make_vec_env("CartPole-v1")).hook_class is EpisodeHook
+    assert (
+        load_model(tmp_path / "old.zip", vecenv.make_vec_env("CartPole-v1"), trust_code=True).hook_class is EpisodeHook
+    )

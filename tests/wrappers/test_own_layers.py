@@ -97,7 +97,6 @@ class LateMirror(Layer):
         return step
 
 
-@pytest.mark.filterwarnings("ignore:.*statistics are not in the checkpoint")
 @pytest.mark.parametrize("layer", [Decorated, Clipping, Contrary, Mirror, LateMirror])
 def test_a_layer_that_may_change_observations_is_needed_at_play(layer, tmp_path):
     save_stable_model(tmp_path, trained(layers=layer))

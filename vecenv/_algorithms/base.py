@@ -1,5 +1,6 @@
 """What the lean on-policy and off-policy algorithms share."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
@@ -58,6 +59,16 @@ class LeanAlgorithm(BaseAlgorithm):
         show_stock_signature(
             cls, "__init__", Parameter("fused", Parameter.KEYWORD_ONLY, default=False, annotation=bool)
         )
+
+    @classmethod
+    def load(cls: type[_Self], path: Any, *args: Any, **kwargs: Any) -> _Self:
+        """Load an archive with SB3's own `load()`, which runs any code that it holds."""
+        if isinstance(path, str | os.PathLike) and os.path.isdir(path) and not os.path.isfile(f"{os.fspath(path)}.zip"):
+            raise IsADirectoryError(
+                f"{path} is a folder. Open a checkpoint with vecenv.serialize.load_model to train on, or with "
+                "load_policy to play."
+            )
+        return super().load(path, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self)

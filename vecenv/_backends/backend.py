@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from vecenv._backends.checked import NO_STEP_PENDING, CheckedVecEnv
 from vecenv._engine import calls
+from vecenv._engine.description import WrapperEntry
 from vecenv._engine.placement import place
 from vecenv._engine.protocol import Call, FollowSteps
 from vecenv._engine.restarts import Restarts
@@ -178,6 +179,11 @@ class Backend(CheckedVecEnv):
     def close(self) -> None:
         """Close every environment and end every worker. Further calls do nothing."""
         if not self.closed:
+            if not self._scheduler.expected and any(
+                map(_normalizes, vars(self).get("_description", {}).get("wrappers", ()))
+            ):
+                with suppress(WorkerDiedError, WorkerTimeoutError):  # a save may still follow
+                    wrapper_normalizers(self)
             self.closed, self.waiting = True, False
             (self._finalizer or self._scheduler.close)()
 
@@ -241,6 +247,18 @@ class Backend(CheckedVecEnv):
 def scheduler_of(backend: Backend, method: str) -> Scheduler:
     """How the rest of vecenv reaches the engine, on behalf of its `method`, without adding to the public interface."""
     return backend._open(method)  # noqa: SLF001
+
+
+def _normalizes(wrapper: WrapperEntry) -> bool:
+    return wrapper.get("normalizes", False)
+
+
+def wrapper_normalizers(backend: Backend) -> list[tuple[Any, float]] | None:
+    """The statistics and the epsilon of each environment's `NormalizeObservation`: now, or else when it was closed."""
+    if not backend.closed:
+        call = Call("the reading of its statistics", calls.normalizer_of)
+        vars(backend)["_last_normalizers"] = scheduler_of(backend, "save").call(range(backend.num_envs), call)
+    return vars(backend).get("_last_normalizers")
 
 
 def results_with_steps(backend: Backend, method: str, n_steps: int) -> Iterator[list[Any]]:

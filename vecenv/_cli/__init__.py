@@ -75,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", "write a saved agent as one ONNX file, and check it", "PATH")
     export.add_argument("out", metavar="OUT", help="the file to write")
 
+    for command in (evaluate, convert, export):
+        command.add_argument("--trust-code", action="store_true", help="run and import the code that the files name")
     for command in (evaluate, export):
         command.add_argument(
             "--ignore-layers",

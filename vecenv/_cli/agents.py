@@ -15,6 +15,7 @@ from vecenv.serialize import export_onnx
 from vecenv.serialize._checkpoint.agent import write_checkpoint
 from vecenv.serialize._checkpoint.archive import Archive
 from vecenv.serialize._checkpoint.environments import wrapper_names
+from vecenv.serialize._checkpoint.models import modernized
 from vecenv.serialize._checkpoint.spaces import space_to_json
 from vecenv.serialize._play.reading import Statistics, read_agent
 
@@ -23,10 +24,13 @@ def inspect(path: str, json: bool, statistics: Statistics) -> None:
     """Describe a saved agent, without running any code in it."""
     agent = read_agent(path, None, statistics)
     pipeline = agent.pipeline
+    agent.notes += [f"It {agent.doubt}"] * bool(agent.doubt)
     moments: dict[str, Any] = {}
     for normalizer in pipeline.normalizers:
         moments |= {"obs_rms" if key is None else f"obs_rms.{key}": rms for key, rms in normalizer.statistics.items()}
         moments["ret_rms"] = normalizer.state["ret_rms"]
+    if agent.wrapper_statistics:
+        moments["wrapper obs_rms"] = agent.wrapper_statistics.state["obs_rms"]
     facts = {
         "algorithm": agent.algorithm,
         "layout": agent.layout,
@@ -63,7 +67,7 @@ def inspect(path: str, json: bool, statistics: Statistics) -> None:
             print(f"{name:18} {'unknown' if value is None else value}")
 
 
-def convert(src: str, dst: str, env: str | None, statistics: Statistics) -> None:
+def convert(src: str, dst: str, env: str | None, statistics: Statistics, trust_code: bool) -> None:
     """Write a checkpoint. The source's files are never overwritten."""
     with ExitStack() as stack:
         agent = read_agent(
@@ -72,14 +76,17 @@ def convert(src: str, dst: str, env: str | None, statistics: Statistics) -> None
     sources = [agent.archive.path, *(str(each.source) for each in agent.pipeline.normalizers)]
     if any(Path(source).parent.resolve() == as_path(dst).resolve() for source in sources):
         raise ValueError(f"{dst} holds the source's own files, which would be overwritten. Name another folder.")
+    if agent.doubt:
+        raise ValueError(f"{agent.archive.path} {agent.doubt}")
+    agent.archive.trust_code = trust_code
     for note in agent.notes:
         warn(note)
-    agent.archive = Archive(agent.archive.path, agent.archive.modernized())
+    agent.archive = Archive(agent.archive.path, modernized(agent.archive))
     write_checkpoint(as_path(dst), agent)
     print(f"Wrote {dst}: {agent.algorithm}, {agent.pipeline}")
 
 
-def export(path: str, out: str, statistics: Statistics, ignore_layers: list[str]) -> None:
+def export(path: str, out: str, statistics: Statistics, ignore_layers: list[str], trust_code: bool) -> None:
     """Write an ONNX file."""
-    export_onnx(path, out, statistics=statistics, ignore_layers=ignore_layers)
+    export_onnx(path, out, statistics=statistics, ignore_layers=ignore_layers, trust_code=trust_code)
     print(f"Wrote {out}, which acts as the policy does")

@@ -21,7 +21,7 @@ from vecenv._nested import assemble, batch_at, leaves
 from vecenv._policies.stock import generators_kept
 from vecenv.serialize import load_policy
 from vecenv.serialize._checkpoint.environments import check_wrappers, checked
-from vecenv.serialize._onnx.policy import OnnxPolicy
+from vecenv.serialize._onnx.policy import MAX_ONNX_BYTES, OnnxPolicy
 from vecenv.serialize._play.reading import Statistics, read_agent
 from vecenv.serialize._play.rebuilding import Scored, build_engine, build_env
 from vecenv.wrappers._hooks.video import VideoWriter
@@ -39,11 +39,12 @@ def evaluate(
     plot: str | None,
     statistics: Statistics,
     ignore_layers: list[str],
+    trust_code: bool,
 ) -> None:
     """Play whole episodes on the bare environment, and score them as training's `Monitor` would."""
     if plot:
         require("matplotlib", "plot", "--plot")
-    exported = OnnxPolicy(read_bytes(as_path(path)), path) if path.lower().endswith(".onnx") else None
+    exported = OnnxPolicy(read_bytes(as_path(path), MAX_ONNX_BYTES), path) if path.lower().endswith(".onnx") else None
     if exported and (stochastic or plot or statistics is not None):
         raise ValueError("An ONNX file has its statistics built in, and does not sample. Use its checkpoint for that.")
     options = {"render_mode": "rgb_array"} if gif else {}
@@ -53,7 +54,8 @@ def evaluate(
         if exported:
             check_wrappers(checked(exported.metadata.get("environment")), describe(game), ignore_layers)
     else:
-        sys.path.append(os.getcwd())  # where the user's own environment and wrappers may be
+        if trust_code:
+            sys.path.append(os.getcwd())  # where the user's own environment and wrappers may be
         saved = (
             checked(exported.metadata.get("environment"))
             if exported
@@ -62,13 +64,15 @@ def evaluate(
         if saved and "engine" in saved:
             game = SingleOfEngine(build_engine(saved, path, 1, options | env_kwargs))
         else:
-            game = build_env(saved, path, options | env_kwargs)
+            game = build_env(saved, path, options | env_kwargs, trust_code)
 
     with ExitStack() as resources:
         resources.enter_context(game)
         resources.enter_context(generators_kept())
         seed_global_generators(abs(seed))  # before the policy is built, which draws the noise of gSDE
-        policy: Any = exported or load_policy("auto", path, game, statistics=statistics, ignore_layers=ignore_layers)
+        policy: Any = exported or load_policy(
+            "auto", path, game, statistics=statistics, ignore_layers=ignore_layers, trust_code=trust_code
+        )
         masked = "action_masks" in exported.inputs if exported else isinstance(policy.policy, maskable_policy_class())
         masked = masked and game.has_wrapper_attr("action_masks")
         if not exported:

@@ -6,6 +6,7 @@ from operator import is_
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.wrappers.utils import RunningMeanStd
 
 from vecenv._engine import description
 from vecenv._engine.shard import Replacement
@@ -64,6 +65,19 @@ def is_wrapped(env: gym.Env, wrapper_class: type) -> bool:
             return True
         env = env.env
     return False
+
+
+class FrozenStatistics(RunningMeanStd):
+    """For Gymnasium's `NormalizeObservation`, at play."""
+
+    def update(self, x: Any) -> None:
+        pass
+
+
+def normalizer_of(env: gym.Env) -> tuple[RunningMeanStd, float]:
+    """The statistics and the epsilon of Gymnasium's `NormalizeObservation`."""
+    wrapper = next(each for each in description.members_of(env) if isinstance(each, gym.wrappers.NormalizeObservation))
+    return wrapper.obs_rms, wrapper.epsilon
 
 
 def wrap(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> Replacement:

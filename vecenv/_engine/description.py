@@ -26,6 +26,10 @@ _LIBRARIES = ("gymnasium.", "stable_baselines3.", "vecenv.")
 class _WrapperFacts(TypedDict, total=False):
     #: Whether a policy is known to play right without it.
     optional: bool
+    #: Whether it is Gymnasium's `NormalizeObservation`, or a subclass.
+    normalizes: bool
+    #: Only in memory: the arguments that have their constructor's default.
+    defaults: list[str]
 
 
 class WrapperEntry(_WrapperFacts):
@@ -47,6 +51,8 @@ class _Factory(TypedDict, total=False):
     monitor: int
     #: Only in memory: whether it has a further monitor that writes a file, which building it again would empty.
     own_log: bool
+    #: Only in memory: the arguments that have their constructor's default.
+    defaults: list[str]
 
 
 class Description(_Factory):
@@ -99,6 +105,9 @@ def describe(env: gym.Env) -> Description:
         elif not (kind.__module__.startswith(_LIBRARIES) and kind.__name__ in _ADDED_BY_MAKE + _WATCHING):
             entry: WrapperEntry = {"name": class_name(kind), "kwargs": plain_arguments(kwargs), "implied": implied}
             entry["optional"] = TRAINING_ONLY in state or is_optional(kind) or _is_monitor(kind)
+            entry["defaults"] = _at_default(kind, kwargs)
+            if isinstance(env, gym.wrappers.NormalizeObservation):
+                entry["normalizes"] = True
             wrappers.insert(0, entry)
         env = env.env
     found: Description = {"id": None, "module": None, "kwargs": plain_arguments(limit), "wrappers": wrappers}
@@ -112,7 +121,16 @@ def describe(env: gym.Env) -> Description:
         found["arguments"], repeatable = vars(env)[MADE_WITH]
         if repeatable:
             found["entry_point"] = class_name(type(env))
+    found["defaults"] = _at_default(type(env), found.get("arguments") or found["kwargs"])
     return found
+
+
+def _at_default(kind: type, kwargs: dict[str, Any] | None) -> list[str]:
+    with suppress(TypeError, ValueError):  # it has no signature
+        parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+        texts = {name: each.default for name, each in parameters.items() if type(each.default) is str}
+        return [name for name, value in (kwargs or {}).items() if type(value) is str and texts.get(name) == value]
+    return []
 
 
 def _arguments_taken(kind: type[gym.Wrapper], recorded: dict[str, Any] | None) -> dict[str, Any] | None:

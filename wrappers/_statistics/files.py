@@ -12,6 +12,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from vecenv._batches import by_key
 from vecenv._files import BadFileError, naming, read_bytes, replace_file
 from vecenv._types import Key
+from vecenv.wrappers._statistics.classes import find_subclass
 from vecenv.wrappers._statistics.inert_pickle import Builder, Node, NotAllowedError, parse
 
 NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "_changed_observations", "on_nonfinite")
@@ -26,18 +27,12 @@ DEFAULTS = {
     "epsilon": 1e-8,
     "norm_obs_keys": None,
 }
+MAX_STATISTICS_BYTES = 2**29
 _LIBRARIES = ("stable_baselines3", "stable_baselines", "baselines")
 
 
 def _loaded_subclass(base: type, node: Node) -> type | None:
-    """Find the subclass of `base` that `node` names, among those that the program has already defined."""
-    kinds: list[type] = base.__subclasses__()
-    for kind in kinds:
-        if (kind.__module__, kind.__qualname__) == (node.module, node.name):
-            return kind
-        if found := _loaded_subclass(kind, node):
-            return found
-    return None
+    return find_subclass(base, *node.class_name)
 
 
 class SavedNormalizer:
@@ -114,8 +109,17 @@ def _is_statistics(value: object) -> bool:
     return bool(parts) and all(isinstance(part, RunningMeanStd) for part in parts)
 
 
+def is_readable(value: object) -> bool:
+    """Whether a file of statistics can hold it."""
+    try:
+        StatisticsBuilder().build(parse(pickle.dumps(value, 4)))
+    except Exception:  # whatever an object raises to say that it has no pickle
+        return False
+    return True
+
+
 def _build(path: Path, data: bytes | None) -> Any:
-    data = read_bytes(path) if data is None else data
+    data = read_bytes(path, MAX_STATISTICS_BYTES) if data is None else data
     with naming(path):
         try:
             return StatisticsBuilder(len(data)).build(parse(data))

@@ -6,6 +6,7 @@ its own code: not even NumPy's `__setstate__` sees the file's bytes.
 
 import io
 import math
+import mmap
 import pickletools
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -20,6 +21,11 @@ import numpy as np
 MAX_BYTES = 256 * 2**20
 MAX_OPERATIONS = 500_000
 MAX_DEPTH = 32
+#: The module and the name of a node that stands for something outside the pickle.
+PERSISTENT = "", "persistent id"
+
+# With these, cloudpickle fills in a function or a class.
+_STATE_SETTERS = ("_function_setstate", "_class_setstate", "_fill_function", "_rehydrate_skeleton_class")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, float, int, list, set)}
 _LITERALS = re.compile(r"(BIN)?INT[12]?|LONG[14]?|(BIN)?FLOAT|(SHORT_)?(BIN)?(UNICODE|STRING|BYTES)8?|BYTEARRAY8")
@@ -33,6 +39,23 @@ class Node:
         self.state: Any = None
         self.entries: dict[Any, Any] = {}
         self.elements: list[Any] = []
+        #: What was called, which may itself be the result of a call.
+        self.callee: Node | None = None
+
+    @property
+    def is_class_by_value(self) -> bool:
+        """cloudpickle stores a script's class whole, with its code."""
+        return self.name == "_make_skeleton_class" and self.callee is not None and self.callee.args is None
+
+    @property
+    def class_name(self) -> tuple[str, str]:
+        """The module and the name of the class that this is, or is an instance of."""
+        if self.callee and self.callee.is_class_by_value:
+            return self.callee.class_name
+        if self.is_class_by_value and self.args:
+            attributes = self.state[0] if isinstance(self.state, tuple) else self.state or {}
+            return str(self.args[3].get("__module__") or attributes.get("__module__")), str(self.args[1])
+        return self.module, self.name
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}"
@@ -42,10 +65,10 @@ class NotAllowedError(ValueError):
     """The pickle names a class or function that is not on the allow-list."""
 
 
-def _operations(stream: io.BytesIO, size: int) -> Iterator[tuple[Any, Any, int | None]]:
+def _operations(stream: Any, size: int) -> Iterator[tuple[Any, Any, int | None]]:
     try:
         yield from pickletools.genops(stream)
-    except ValueError as error:
+    except (ValueError, MemoryError) as error:
         raise ValueError("it is cut short" if stream.tell() >= size else "it is not a pickle, or is damaged") from error
 
 
@@ -59,9 +82,9 @@ def names_in(data: bytes) -> set[str]:
     return names
 
 
-def parse(data: bytes) -> Any:
+def parse(data: bytes | mmap.mmap, max_operations: int = MAX_OPERATIONS) -> Any:
     """Return the pickle's value, with a `Node` for each object. Raises `ValueError` for a bad one."""
-    stream = io.BytesIO(data)
+    stream: Any = data if isinstance(data, mmap.mmap) else io.BytesIO(data)
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
@@ -74,8 +97,8 @@ def parse(data: bytes) -> Any:
     try:
         for count, (opcode, argument, _) in enumerate(_operations(stream, len(data))):
             op = opcode.name
-            if count > MAX_OPERATIONS:
-                raise ValueError(f"it has more than {MAX_OPERATIONS:,} parts")
+            if count > max_operations:
+                raise ValueError(f"it has more than the limit of {max_operations:,} parts")
             if op in ("PROTO", "FRAME", "READONLY_BUFFER"):
                 pass
             elif op == "STOP":
@@ -110,11 +133,19 @@ def parse(data: bytes) -> Any:
                 if type(module) is not str or type(name) is not str:
                     raise TypeError("a name is not text")
                 stack.append(Node(module, name))
-            elif op in ("REDUCE", "NEWOBJ"):
+            elif op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
+                del stack[len(stack) - (op == "NEWOBJ_EX") :]
                 args, function = stack.pop(), stack.pop()
                 if function.name == "_reconstructor":  # how protocols 0 and 1 spell NEWOBJ
                     function, args = args[0], ()
-                stack.append(Node(function.module, function.name, tuple(args)))
+                if function.name in _STATE_SETTERS and isinstance(args[0], Node):
+                    args[0].state = args[1]
+                    stack.append(args[0])
+                else:
+                    stack.append(Node(function.module, function.name, tuple(args)))
+                    stack[-1].callee = function
+            elif op == "BINPERSID":
+                stack.append(Node(*PERSISTENT, (stack.pop(),)))
             elif op == "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
@@ -123,7 +154,7 @@ def parse(data: bytes) -> Any:
             elif op in ("POP", "POP_MARK"):
                 stack.pop() if op == "POP" else pop_marked()
             else:
-                raise ValueError(f"it uses the pickle operation {op}, which saved statistics and weights do not")
+                raise ValueError(f"it uses the pickle operation {op}, which saved models and statistics do not")
     except (LookupError, TypeError, AttributeError, OverflowError, DeprecationWarning) as error:
         raise ValueError("it is not a pickle, or is damaged") from error
     raise ValueError("it is cut short")
@@ -138,23 +169,23 @@ def _set_items(target: dict[Any, Any], items: list[Any]) -> dict[Any, Any]:
     return target
 
 
-def _read_joblib_array(header: dict[str, Any], stream: io.BytesIO) -> np.ndarray:
+def _read_joblib_array(header: dict[str, Any], stream: Any) -> np.ndarray:
     """joblib writes an array's bytes straight after its header, outside the pickle's own grammar."""
     if header.get("numpy_array_alignment_bytes"):
         stream.read(stream.read(1)[0])
-    dtype = _dtype(header["dtype"])
-    data = stream.read(min(_count(header["shape"]) * dtype.itemsize, 2**62))
+    dtype = dtype_of(header["dtype"])
+    data = stream.read(min(count_of(header["shape"]) * dtype.itemsize, 2**62))
     return _array(data, dtype, header["shape"], header["order"] == "F")
 
 
-def _dtype(node: Any) -> np.dtype:
+def dtype_of(node: Any) -> np.dtype:
     code = node.args[0]
     if node.name != "dtype" or not re.fullmatch(r"b1|[iu][1248]|f[248]", code):
         raise ValueError("it holds an array of something other than numbers")
     return np.dtype((">" if node.state and node.state[1] == ">" else "<") + code)
 
 
-def _count(shape: Any) -> int:
+def count_of(shape: Any) -> int:
     if len(shape) > 32 or any(type(length) is not int or not 0 <= length < 2**32 for length in shape):
         raise ValueError("it holds an array with an impossible shape")
     return math.prod(shape)
@@ -164,9 +195,10 @@ def _array(data: Any, dtype: np.dtype, shape: Any, fortran: bool) -> np.ndarray:
     if isinstance(data, Node) and data.name in ("encode", "bytes"):  # how protocol 2 spells bytes
         data = data.args[0] if data.args else b""
     data = data.encode("latin1") if type(data) is str else data
-    if len(data) != _count(shape) * dtype.itemsize:
+    if len(data) != count_of(shape) * dtype.itemsize:
         raise ValueError("it is cut short, or holds an array whose size does not match its shape")
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="), "C")
+    array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+    return array.astype(dtype.newbyteorder("="), "C", copy=not array.flags.writeable)
 
 
 class Builder:
@@ -193,10 +225,14 @@ class Builder:
             except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError) as error:
                 raise ValueError(f"its {value if isinstance(value, Node) else 'data'} is damaged") from error
             self._depth -= 1
-            self._bytes += built.nbytes if isinstance(built, np.ndarray) else 0
+            self._bytes += self.cost_of(value, built)
             if self._bytes > self._limit:
                 raise ValueError(f"its arrays are over {MAX_BYTES // 2**20} MiB larger than the file itself")
         return self._built[id(value)]
+
+    def cost_of(self, value: Any, built: object) -> int:
+        """The memory that `built` takes."""
+        return built.nbytes if isinstance(built, np.ndarray) else 0
 
     def build_other(self, node: Node) -> Any:
         """Build an object that is neither a container nor NumPy's."""
@@ -208,21 +244,21 @@ class Builder:
         if not isinstance(value, Node):
             return type(value)(self.build(item) for item in value)
         package, args = value.module.partition(".")[0], value.args
-        if args is None:
+        if args is None or (value.callee and value.callee.args is not None):
             return self.build_other(value)
         if value.name == "NumpyArrayWrapper":
             return value.elements[0]
         if package == "numpy":
-            if value.name == "_reconstruct":
+            if value.name == "_reconstruct" and not isinstance(value.state[4], list):
                 _, shape, dtype, fortran, data = value.state
-                return _array(data, _dtype(dtype), shape, fortran)
+                return _array(data, dtype_of(dtype), shape, fortran)
             if value.name == "_frombuffer":
-                array = _array(args[0], _dtype(args[1]), args[2], args[3] == "F")
+                array = _array(args[0], dtype_of(args[1]), args[2], args[3] == "F")
                 return array.transpose(args[4]).copy() if args[3] == "K" and args[4] else array
             if value.name == "scalar":
-                return _array(args[1], _dtype(args[0]), (), False)[()]
+                return _array(args[1], dtype_of(args[0]), (), False)[()]
             if value.name == "dtype":
-                return _dtype(value)
+                return dtype_of(value)
             if value.module.startswith("numpy.random") and value.name.endswith("_ctor"):
                 return _generator(self, value)
         if (name := str(value).replace("__builtin__", "builtins")) in ("builtins.set", "builtins.frozenset"):
@@ -236,6 +272,8 @@ class Builder:
             return deque(self.build(value.elements), *self.build(args[1:]))
         if name == "collections.Counter" and isinstance(args[0], dict):
             return Counter(self.build(args[0]))
+        if name == "builtins.slice":
+            return slice(*self.build(args))
         if package == "pathlib" and value.name.endswith("Path"):
             return Path(*self.build(args))
         return self.build_other(value)

@@ -13,9 +13,12 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor
 
 from vecenv._types import Key, Observations
+from vecenv.wrappers._statistics.classes import find_subclass
 from vecenv.wrappers._statistics.files import DEFAULTS, check_fit, observation_statistics
 from vecenv.wrappers._transforms.base import Entry, Tensors, Transform
 from vecenv.wrappers._transforms.stack import space_parts
+
+_FACTS = ("own_formula", "own_steps", "whole")
 
 
 def with_float_parts(space: Any, keys: Collection[Key], clip: float) -> Space:
@@ -46,8 +49,14 @@ class Normalize(Transform):
     state: dict[str, Any]
     source: object = "The model's VecNormalize"
     layer: sb3.VecNormalize | None = None
-    #: The name of the user's subclass that training had, if it had one.
+    #: The name of the user's subclass that training had, if it had one, and the module of that.
     subclass: str | None = None
+    module: str = "__main__"
+    #: Whether the subclass has a formula of its own; whether it steps in a way of its own, which may change
+    #: observations too; and whether `state` has all its attributes.
+    own_formula: bool = False
+    own_steps: bool = False
+    whole: bool = False
 
     @classmethod
     def of(cls, layer: sb3.VecEnv) -> "Normalize | None":
@@ -55,21 +64,28 @@ class Normalize(Transform):
             return None
         names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite", "observation_space")
         state = {**DEFAULTS, **{name: value for name, value in vars(layer).items() if name in names}}
-        stock = type(layer).__module__.startswith(("stable_baselines3.", "vecenv."))
-        return cls(state, layer=layer, subclass=None if stock else type(layer).__name__)
+        if type(layer).__module__.startswith(("stable_baselines3.", "vecenv.")):
+            return cls(state, layer=layer)
+        return cls(state, layer=layer, subclass=type(layer).__name__, module=type(layer).__module__)
 
     @classmethod
     def from_entry(cls, entry: Entry) -> "Normalize":
         """The reader of the checkpoint has put what the entry's file holds under "state"."""
-        return cls(
-            {**entry["state"], "on_nonfinite": entry["on_nonfinite"]}, entry["file"], None, entry.get("subclass")
-        )
+        state, facts = {**entry["state"], "on_nonfinite": entry["on_nonfinite"]}, (bool(entry.get(n)) for n in _FACTS)
+        subclass = entry.get("subclass") and str(entry["subclass"])
+        return cls(state, entry["file"], None, subclass, str(entry.get("module", "__main__")), *facts)
 
     def entry(self) -> Entry:
         settings = {key: np.asarray(self.state[key]).tolist() for key in DEFAULTS}
         settings = {key: str(value) if value == np.inf else value for key, value in settings.items()}
         entry = {"type": self.kind, **settings, "on_nonfinite": self.state.get("on_nonfinite", "raise")}
-        return {**entry, "subclass": self.subclass} if self.subclass else entry
+        return entry | {name: vars(self)[name] for name in ("subclass", "module", *_FACTS) if self.subclass}
+
+    def find_subclass(self) -> type | None:
+        """Return the user's class, if this program has it and all its attributes were saved."""
+        if not (self.subclass and self.whole):
+            return None
+        return type(self.layer) if self.layer else find_subclass(sb3.VecNormalize, self.module, self.subclass)
 
     def __str__(self) -> str:
         return "VecNormalize"

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import pickle
 import shutil
 import threading
 from pathlib import Path
@@ -50,11 +51,11 @@ def _which(folder, models):
 def _before_each_file_operation(patch, action):
     """Call `action` before every operation that changes the disk, and halfway through every write."""
 
-    def write_durably(path, content, real=_files.write_durably):
+    def write_durably(path, content, *like, real=_files.write_durably):
         action()
         Path(path).write_bytes(content[: len(content) // 2])
         action()
-        real(path, content)
+        real(path, content, *like)
 
     for module in (_files, checkpoint_folder):
         patch.setattr(module, "write_durably", write_durably)
@@ -253,19 +254,21 @@ def test_resuming_with_the_replay_buffer_on_any_number_of_environments(n_envs, t
         assert_same(*(getattr(m.replay_buffer, field)[: m.replay_buffer.pos].ravel() for m in (after, before)))
     after.learn(16, reset_num_timesteps=False)
     assert after.replay_buffer.pos * n_envs == after.num_timesteps == 48
-    save_stable_model(tmp_path, after)
+    save_stable_model(tmp_path, after, replay_buffer=False)
     with pytest.raises(FileNotFoundError, match="no replay buffer"):
         load_model(tmp_path, bare_env("TD3"), replay_buffer=True)
 
 
-def test_a_buffer_whose_class_is_gone_is_named(tmp_path, monkeypatch):
-    save_stable_model(tmp_path, trained("SAC"), replay_buffer=True)
-    monkeypatch.delattr("stable_baselines3.common.buffers.ReplayBuffer")
-    with pytest.raises(ValueError, match="replay_buffer.pkl cannot be unpickled.*ReplayBuffer.*resume without it"):
-        load_model(tmp_path, bare_env("SAC"), replay_buffer=True)
+def test_a_buffer_whose_class_is_gone_is_named(tmp_path):
+    (model := trained("SAC", "bare")).save(tmp_path / "model")
+    pickled = pickle.dumps(model.replay_buffer, 5)
+    (tmp_path / "replay_buffer.pkl").write_bytes(pickled.replace(b"ReplayBuffer", b"ReplayBuffet"))
+    for trust_code in (False, True):
+        with pytest.raises(ValueError, match="replay_buffer.pkl.*ReplayBuffet.*replay_buffer=False"):
+            load_model(tmp_path, bare_env("SAC"), trust_code=trust_code)
 
 
 def test_a_buffer_of_ordered_episodes_keeps_its_number_of_environments(tmp_path):
     save_stable_model(tmp_path, trained("SAC", n_steps=3), replay_buffer=True)
-    with pytest.raises(ValueError, match="Use 2 environments"):
+    with pytest.raises(ValueError, match="Keep n_envs=2"):
         load_model(tmp_path, bare_env("SAC", n_envs=3), replay_buffer=True)

@@ -88,7 +88,7 @@ def test_the_environment_is_built_again_and_another_is_named(backend, tmp_path, 
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("of 9 steps", "Pendulum-v1 -> RescaleAction", "7 episodes of training"))
     with pytest.raises(ValueError, match=r"from \[-2.\] to \[2.\], but training had \[0.\] to \[1.\]"):
-        load_policy("ppo", tmp_path, envs.pendulum())
+        load_policy("ppo", tmp_path, envs.pendulum(g=3.0, max_episode_steps=9), ignore_layers=["RescaleAction"])
     other = gym.wrappers.ClipReward(gym.wrappers.RescaleAction(envs.pendulum(), 0, 1), -1, 1)
     with pytest.warns(UserWarning, match="g=its default, not 3.0.*further wrapper ClipReward"):
         load_policy("ppo", tmp_path, other)
@@ -103,19 +103,11 @@ def test_a_subclass_of_a_wrapper_is_not_given_the_arguments_of_its_base():
     assert make_eval_env(vecenv.PPO("MlpPolicy", Unit(envs.pendulum()))).action_space == spaces.Box(0, 1, (1,))
 
 
-def test_gymnasiums_own_statistics_are_not_lost_in_silence(tmp_path):
-    model = vecenv.PPO("MlpPolicy", gym.wrappers.NormalizeObservation(envs.cartpole()))
-    with pytest.warns(UserWarning, match="NormalizeObservation are not in the checkpoint"):
-        save_stable_model(tmp_path, model)
-    with pytest.raises(ValueError, match="cannot be built again.*NormalizeObservation"):
-        make_eval_env(tmp_path)
-
-
 def test_a_model_loads_as_its_class_or_says_which_that_was(tmp_path):
     for kind in (AsyncPPO, Mine):
         save_stable_model(tmp_path, kind("MlpPolicy", bare_env("PPO")))
         assert type(load_model(tmp_path, bare_env("PPO"))) is kind
-    save_stable_model(tmp_path, type("Gone", (vecenv.PPO,), {})("MlpPolicy", bare_env("PPO")))
+    (tmp_path / "manifest.json").write_text((tmp_path / "manifest.json").read_text().replace(":Mine", ":Gone"))
     with pytest.raises(ValueError, match="Gone, which cannot be loaded here.*algorithm=PPO"):
         load_model(tmp_path, bare_env("PPO"))
     assert type(load_model(tmp_path, bare_env("PPO"), algorithm=vecenv.PPO)) is vecenv.PPO
@@ -177,8 +169,9 @@ def test_code_from_another_python_is_never_run(tmp_path):
         for name in new.namelist():
             old.writestr(name, "- Python: 3.8.1" if name == "system_info.txt" else new.read(name))
     for load in (partial(load_policy, "ppo", path), partial(load_model, path, bare_env("PPO"))):
+        Extractor.__name__ = Extractor.__qualname__ = "Renamed"  # so that this program no longer has the saved class
         with pytest.raises(ValueError, match="Python 3.8 compiled.*custom_objects={'policy_kwargs'"):
-            load()
+            load(trust_code=True)
         player = load(custom_objects={"policy_kwargs": kwargs})
         assert_same(actions_of(player, bare_env("PPO"), 5), actions_of(model, bare_env("PPO"), 5))
 

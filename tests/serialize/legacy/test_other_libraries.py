@@ -94,7 +94,7 @@ def test_the_frame_stack_of_an_sb3_pair_is_worked_out(tmp_path):
     with pytest.raises(ValueError, match=r"vec_normalize\.pkl holds statistics of shape \(3,\)"):
         load_policy("ppo", tmp_path)
     (tmp_path / "vec_normalize.pkl").unlink()
-    with pytest.warns(UserWarning, match="trained under VecNormalize"):
+    with pytest.raises(ValueError, match="trained under VecNormalize"):
         load_policy("ppo", tmp_path)
 
 
@@ -359,7 +359,7 @@ def test_statistics_run_no_code(tmp_path):
     [
         (b"\x80\x02)" + b"\x85" * 100_000 + b".", "nested more than 32"),
         (b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.", "nested tuple"),
-        (b"\x80\x02" + b"N0" * 300_000 + b"N.", "more than 500,000 parts"),
+        (b"\x80\x02" + b"N0" * 300_000 + b"N.", "limit of 500,000 parts"),
         (b"\x80\x04\x8e" + (2**60).to_bytes(8, "little"), "cut short"),
         (b"\x80\x02]q\x00" + b"".join(b"h%ch%c\x86q%c" % (i, i, i + 1) for i in range(30)) + b".", "does not hold"),
     ],

@@ -64,7 +64,7 @@ def test_statistics_under_another_name_are_named(tmp_path):
     model.save(tmp_path / "sac")
     model.get_env().save(tmp_path / "vecnorm.pkl")
     (tmp_path / "manifest.json").write_text('{"name": "my web app"}')
-    with pytest.warns(UserWarning, match="vecnorm.pkl may be its own"):
+    with pytest.raises(ValueError, match="vecnorm.pkl may be its own"):
         load_policy("sac", tmp_path)
 
 
@@ -82,7 +82,7 @@ def zoo(tmp_path):
 
 
 def test_a_zoo_folder_is_read_whole(zoo, tmp_path):
-    with pytest.warns(UserWarning, match="env_kwargs.*'size': 3"):
+    with pytest.warns(UserWarning, match="env_kwargs.*size"):
         model = load_model(tmp_path, bare_env("SAC"), replay_buffer=True)
     assert_same(model.policy.parameters_to_vector(), zoo.policy.parameters_to_vector())
     assert model.replay_buffer.pos == zoo.replay_buffer.pos > 0

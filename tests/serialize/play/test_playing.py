@@ -197,25 +197,6 @@ def test_a_users_layer_outside_the_normalizer_brings_the_saved_statistics(tmp_pa
         load_policy("ppo", tmp_path, Doubling(vecenv.VecNormalize(bare_env("PPO"))))
 
 
-def test_a_subclass_is_replayed_only_if_it_leaves_observations_to_its_base(tmp_path):
-    class Logging(vecenv.VecNormalize):
-        def step_wait(self):
-            obs, rewards, dones, infos = super().step_wait()
-            self.last_rewards = rewards
-            return obs, rewards, dones, infos
-
-    class Halving(vecenv.VecNormalize):
-        def reset(self):
-            return super().reset() / 2
-
-    save_stable_model(tmp_path, model := trained(layers=Logging))
-    assert_same(statistics_of(load_policy("ppo", tmp_path).vec_normalize), statistics_of(model.get_env()))
-    with pytest.warns(UserWarning, match="statistics are not in the checkpoint"):
-        save_stable_model(tmp_path, trained(layers=Halving))
-    with pytest.raises(ValueError, match="Halving.*venv must supply it"):
-        load_policy("ppo", tmp_path)
-
-
 def test_sb3s_layers_two_normalizers_and_an_extracted_key_are_replayed(tmp_path):
     def layers(venv):
         return sb3.VecNormalize(
