@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -65,6 +65,8 @@ class Layer(VecEnvWrapper):
 
     The arguments are those of SB3's `VecEnvWrapper`: `venv`, and the spaces if the layer changes them.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_changed_observations": "has_changed_observations"}
 
     _changed_observations = False
 

@@ -10,6 +10,7 @@ stored as -0.0, and real frames have their -0.0 turned into 0.0.
 
 import copy
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
@@ -57,6 +58,12 @@ class ReplayView:
         self._terminals: list[tuple[Observations, Observations]] = []
         raw = normalizer.old_obs
         self.follow((raw, {}), (normalizer.normalize_obs(raw), {}), range(normalizer.num_envs), ...)
+
+    def get_state(self) -> tuple[Any, ...]:
+        return self._raw, self._normalized, self.latest, self._terminals
+
+    def set_state(self, state: tuple[Any, ...]) -> None:
+        self._raw, self._normalized, self.latest, self._terminals = state
 
     def follow(
         self,

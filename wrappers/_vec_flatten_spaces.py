@@ -1,7 +1,7 @@
 """The layer that lets SB3 train on any fixed-size space."""
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from gymnasium import Space
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
@@ -22,6 +22,8 @@ class VecFlattenSpaces(Layer):
     :param encoding: 1 gives the spaces of vecenv 0.1, for a model that was trained on those. A checkpoint records it.
     :raises ValueError: if a part has no fixed size. The message gives its path.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = dict.fromkeys(["_flatten"])
 
     def __init__(self, venv: VecEnv, *, encoding: int = ENCODING) -> None:
         venv, self._flatten = as_vec_env(venv), Flatten(encoding)

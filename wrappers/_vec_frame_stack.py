@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -36,6 +36,8 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
         an image has, and "last" for anything else.
     :param n_offset: steps between the frames of a stack: t - (n_stack - 1) * n_offset, ..., t - n_offset, t.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_history": "frames", "_stack": None}
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -42,6 +42,8 @@ class VecNormalize(Layer, sb3.VecNormalize):
         "raise" raises before the statistics change. "skip" warns, leaves that row out of the statistics,
         and passes on the mean (a reward of 0) in place of the bad value.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_view_state": "replay_view", "_view": None}
 
     # Defaults for an instance that was unpickled, and so never ran __init__.
     on_nonfinite = "raise"
@@ -86,6 +88,15 @@ class VecNormalize(Layer, sb3.VecNormalize):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in files.NOT_SAVED}
         return {**state, "reset_infos": [{} for _ in range(self.num_envs)]}
+
+    @property
+    def _view_state(self) -> tuple[Any, ...] | None:
+        return self._view.get_state() if self._view else None
+
+    @_view_state.setter
+    def _view_state(self, state: tuple[Any, ...] | None) -> None:
+        if self._view and state:
+            self._view.set_state(state)
 
     def reset(self) -> Observations:
         """Reset every environment and the returns, and return the first observations, normalized."""

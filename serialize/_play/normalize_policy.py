@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -42,6 +42,8 @@ class NormalizePolicy:
         applied too, as are those around it in the model's own environment.
     :param ignore_layers: your layers that only serve training.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = dict.fromkeys(["_lean"])
 
     def __init__(
         self, policy: Any, vec_normalize: sb3.VecEnv | None = None, *, ignore_layers: Sequence[IgnoredLayer] = ()

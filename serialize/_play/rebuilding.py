@@ -11,9 +11,10 @@ from stable_baselines3.common.monitor import Monitor
 
 from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
 from vecenv._engine.compatibility import is_known_task, is_self_contained_wrapper
-from vecenv._engine.description import Description, arguments_from, members_of
+from vecenv._engine.description import Description, arguments_from
 from vecenv._engine.recipe import Recipe
 from vecenv._engine.snapshots import snapshot
+from vecenv._state.members import members_of
 from vecenv._state.modules import is_own_module, package_of
 from vecenv.serialize._checkpoint.environments import find_class, import_if_allowed, wrapper_names
 from vecenv.serialize._checkpoint.withholding import completed

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from vecenv._engine.keeping import contents, logs
-from vecenv._engine.keeping.format2 import replay, restore_logs
+from vecenv._state import contents, logs
+from vecenv._state.format2 import replay, restore_logs
 from vecenv.serialize._resuming.logs import own_parts, restore_columns
 from vecenv.serialize._resuming.vector_envs import each_env, local_envs, venvs_of
 from vecenv.wrappers._layer import chain
@@ -26,7 +26,7 @@ def restore_old_logs(model: Any, progress: dict[str, Any]) -> None:
     logs.restore(files, saved)
     restore_columns(model, saved)
     if len(records := progress["episodes"][0]) == len(local_envs(model.env)):
-        each_env(model.env, restore_logs, lambda index, _: (records[index],))
+        each_env(model.env, restore_logs, lambda index: (records[index],))
 
 
 def restore_old_state(model: Any, callbacks: Sequence[BaseCallback], progress: dict[str, Any], goes_on: bool) -> bool:
@@ -34,7 +34,7 @@ def restore_old_state(model: Any, callbacks: Sequence[BaseCallback], progress: d
     replayed = []
     for venv, records in zip(venvs_of(model, callbacks).values(), progress["episodes"] if goes_on else ()):
         matches = len(records) == len(local_envs(venv)) > 0
-        replayed.append(each_env(venv, replay, lambda i, _, r=records: (r[i],)) if matches else [False])  # type: ignore[misc]
+        replayed.append(each_env(venv, replay, lambda i, r=records: (r[i],)) if matches else [False])  # type: ignore[misc]
         if any(replayed[-1]):
             chain(venv)[0]._reset_seeds()
     _restore(model, {name: value for name, value in progress["model"].items() if name != "_total_timesteps"})

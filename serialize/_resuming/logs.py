@@ -10,7 +10,7 @@ from stable_baselines3.common import logger as sb3
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._backends.native.vec_env import NativeVecEnv
-from vecenv._engine.keeping import environments, logs
+from vecenv._state import environments, logs
 from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._resuming.vector_envs import each_env
 from vecenv.wrappers._layer import chain
@@ -63,7 +63,7 @@ def restore_logs(model: Any, venvs: Mapping[str, VecEnv], saved: SavedLogs, piec
     logs.restore(own_parts(model, venvs), own := loaded(("", None)))
     restore_columns(model, own)
     for name, venv in venvs.items():
-        each_env(venv, environments.restore_logs, lambda index, _, name=name: (loaded((name, index)),))  # type: ignore[misc]
+        each_env(venv, environments.restore_logs, lambda index, name=name: (loaded((name, index)),))  # type: ignore[misc]
 
 
 def restore_columns(model: Any, restored: logs.Logs) -> None:

@@ -2,10 +2,11 @@
 
 import inspect
 import math
+import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,16 +25,20 @@ from vecenv.serialize._checkpoint.callbacks import SaveCheckpoints, clear_old_st
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._checkpoint.saving import agent_of
 from vecenv.serialize._play.loading import LOADED
+from vecenv.serialize._resuming.format3 import OldState
 from vecenv.serialize._resuming.logs import in_saved_folder
 from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback, read_progress
-from vecenv.serialize._resuming.settings import check_unchanged, refusal, settings_of
+from vecenv.serialize._resuming.settings import check_unchanged, refusal, settings_of, to_save
 from vecenv.serialize._resuming.state import RunState
 from vecenv.wrappers._hooks.read_only import callbacks_in
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
+LOCK = ".lock"
 _TERMINATED = 128 + signal.SIGTERM
-#: For each model that has been trained here: the folder of its latest run, and its settings before that changed any.
-_TRAINED: weakref.WeakKeyDictionary[BaseAlgorithm, tuple[Path, dict[str, list[str]]]] = weakref.WeakKeyDictionary()
+#: For each model trained here: the folder of its latest run, its salt, and its settings before that run.
+_TRAINED: weakref.WeakKeyDictionary[BaseAlgorithm, tuple[Path, bytes, dict[str, list[str]]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def resumable_learn(
@@ -42,12 +47,14 @@ def resumable_learn(
     run_dir: PathLike,
     *,
     save_freq: int | None = None,
+    ignore: Collection[str] = (),
     ignore_layers: Sequence[IgnoredLayer] = (),
+    record_kwargs: Collection[str] = (),
     **learn_kwargs: Any,
 ) -> _Model:
     """Train as `model.learn(total_timesteps)` does. Run the same script again, and it goes on where it stopped.
 
-    It ends with the weights of a run that was never stopped, or a warning names what could not be kept. On SIGTERM it
+    It ends with the weights of a run that was never stopped, or it is refused, and names what was lost. On SIGTERM it
     saves at the end of the rollout, and exits with status 143.
 
     :param model: as the script has just built it. The saved state is put into this model and its layers.
@@ -56,10 +63,13 @@ def resumable_learn(
     :param run_dir: the run's folder, which is an ordinary checkpoint for every loader.
     :param save_freq: timesteps between two saves, which happen between rollouts. The default is once a minute, or
         less often if that would take over 2% of the time.
-    :param ignore_layers: as for `save_stable_model`.
+    :param ignore: names such as "Task.port" or "config.client". Each is neither saved nor compared, and stays as the
+        script makes it.
+    :param ignore_layers: as for `save_stable_model`, as is `record_kwargs`.
     :param learn_kwargs: for `learn`, such as `callback`. `reset_num_timesteps=False` keeps any model's step count.
     :return: `model`. If the run was finished already, it gets the final state and is returned at once.
-    :raises ValueError: if the folder holds a run with other settings, or a checkpoint that is not such a run.
+    :raises ValueError: if the folder holds a run with other settings or of another task, one that has lost state,
+        or a checkpoint that is not such a run.
     :raises FileExistsError: if a save would overwrite a file of your own.
     :raises RuntimeError: if another process is using the folder.
     """
@@ -67,38 +77,46 @@ def resumable_learn(
         raise TypeError(f"resumable_learn(model, ...) needs an SB3 model that has an environment, not {model!r}.")
     if save_freq is not None and save_freq < 1:
         raise ValueError(f"save_freq must be at least 1, not {save_freq}.")
+    if isinstance(ignore, str) or not all(isinstance(name, str) for name in ignore):
+        raise TypeError(f'ignore is a list of names, such as ["Task.port"], not {ignore!r}.')
     given = learn_kwargs.pop("callback", None)
     if not isinstance(given, BaseCallback):
         given = CallbackList(given) if isinstance(given, list) else ConvertCallback(given) if given else None
     folder, callbacks = as_path(run_dir).absolute(), callbacks_in(given)
-    saver = SaveAndRestoreCallback(model, folder, callbacks, save_freq, ignore_layers)
-    earlier_folder, settings = _TRAINED.get(model, (None, {}))
+    saver = SaveAndRestoreCallback(model, folder, callbacks, save_freq, ignore_layers, record_kwargs)
+    earlier_folder, salt, settings = _TRAINED.get(model, (None, b"", {}))
     again = earlier_folder == folder.resolve()
-    settings = settings if again else settings_of(model, folder)
     with saver.stack as stack:
-        stack.enter_context(_locked(folder, saver))
+        stack.enter_context(_locked(folder, saver, ignore))
         if saved := read_progress(folder):
             saver.restore_logs(saved)  # first, so that a refusal leaves them whole
+        if not again:
+            salt = (saved or {}).get("salt") or os.urandom(16)
+            settings = settings_of(model, folder, salt)
         files.finish_save(folder)
         for callback in callbacks:
             if isinstance(callback, SaveCheckpoints):
                 clear_old_steps(callback)
         first_step, total = _span(model, total_timesteps, learn_kwargs.pop("reset_num_timesteps", None), saved, again)
         if saved:
-            _check_same_run(saved, settings, total, folder)
-        saver.facts = {"settings": settings, "first_step": first_step, "total_timesteps": total}
+            _check_same_run(saved, settings, total, folder, ignore)
+        saver.facts = {"settings": to_save(settings), "salt": salt, "first_step": first_step, "total_timesteps": total}
         if model.action_noise and model.n_envs > 1 and not isinstance(model.action_noise, VectorizedActionNoise):
             model.action_noise = VectorizedActionNoise(model.action_noise, model.n_envs)  # as learn() would
-        saver.state = RunState(model, callbacks, folder)
-        stack.callback(saver.state.stop)
-        if saved and "state" in saved:
-            saver.state.warn_of_other_environments(saved["state"], folder)
+        saver.state = state = RunState(model, callbacks, folder, tuple(ignore), salt)
+        stack.callback(state.stop)
+        state.start()
         done = _steps_done(saved) if saved else 0
-        if saved and saved["finished"] and (total <= max(done, _total_of(saved)) or saved.get("stopped")):
-            _TRAINED[model] = folder.resolve(), settings
+        finished = saved and saved["finished"] and (total <= max(done, _total_of(saved)) or saved.get("stopped"))
+        if saved and "salt" in saved:
+            state.check(saved["state"])
+        elif saved and "state" in saved:
+            saver.old_state = OldState(model, state, saved["state"], saved["afterwards"] if finished else None)
+        if saved and finished:
+            _TRAINED[model] = folder.resolve(), salt, settings
             saver.restore_finished(saved)
             return model
-        agent_of(folder, model, None, ignore_layers)  # raises now what the first save would raise later
+        agent_of(folder, model, None, ignore_layers, record_kwargs)  # raises now what the first save would raise later
         names = files.MODEL, files.STATISTICS, files.PROGRESS, files.REPLAY_BUFFER
         unused = {
             files.STATISTICS: not model.get_vec_normalize_env(),
@@ -111,7 +129,7 @@ def resumable_learn(
                 in_saved_folder(model, saved.get("tensorboard") or _latest_folder(model, learn_kwargs), done)
             )
         stack.enter_context(_catching_sigterm(saver))
-        _TRAINED[model] = folder.resolve(), settings
+        _TRAINED[model] = folder.resolve(), salt, settings
         model.learn(
             total - first_step, [saver, given] if given else saver, reset_num_timesteps=not first_step, **learn_kwargs
         )
@@ -133,8 +151,12 @@ def _span(model: Any, total: float, reset: bool | None, saved: Progress | None, 
         first = model.num_timesteps if reset is False or (reset is None and model in LOADED) else 0
     if not 0 < total <= first:
         return first, math.ceil(total)
-    warn(f"The model had {first:,} steps already, so total_timesteps={total:,} counts further ones.")
-    return first, first + math.ceil(total)
+    if saved and first + math.ceil(total) == _total_of(saved):  # vecenv 0.1 took it for a number of further steps
+        return first, first + math.ceil(total)
+    raise ValueError(
+        f"The model has {first:,} steps already, and total_timesteps={total:,} counts the whole run. To train for that "
+        f"many more, pass {first + math.ceil(total)}."
+    )
 
 
 def _steps_done(saved: Progress) -> int:
@@ -154,8 +176,10 @@ def _latest_folder(model: Any, learn_kwargs: dict[str, Any]) -> str | None:
     )
 
 
-def _check_same_run(saved: Progress, settings: dict[str, list[str]], total: int, folder: Path) -> None:
-    check_unchanged(saved["settings"], settings, folder)
+def _check_same_run(
+    saved: Progress, settings: dict[str, list[str]], total: int, folder: Path, ignore: Collection[str]
+) -> None:
+    check_unchanged(saved["settings"], settings, folder, ignore)
     if total < _total_of(saved):
         raise refusal(
             folder, [f"total_timesteps was {_total_of(saved):.0f} and is now {total}, and can only be raised"]
@@ -163,19 +187,23 @@ def _check_same_run(saved: Progress, settings: dict[str, list[str]], total: int,
 
 
 @contextmanager
-def _locked(folder: Path, saver: SaveAndRestoreCallback) -> Iterator[None]:
+def _locked(folder: Path, saver: SaveAndRestoreCallback, ignore: Collection[str]) -> Iterator[None]:
     """The system drops the lock when its process dies, and forked workers do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
         except filelock.Timeout:
             with suppress(OSError, ValueError):  # this script has just emptied the logs of the one that is running
                 if saved := read_progress(folder):
                     saver.restore_logs(saved)
             raise RuntimeError(f"Another process is training in {folder}. Stop it, or use another folder.") from None
         except (OSError, NotImplementedError) as error:
-            warn(f"{folder} cannot be locked ({error}), so see to it that only one process trains there.")
+            if LOCK not in ignore:
+                raise OSError(
+                    f"{folder} cannot be locked ({error}), so two processes could spoil each other's saves. Use "
+                    f"another file system, or see to that yourself and pass ignore=[{LOCK!r}]."
+                ) from error
         files.RUNNING.add(resolved := folder.resolve())
         stack.callback(files.RUNNING.discard, resolved)
         yield

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,8 @@ from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._checkpoint.saving import agent_of
 from vecenv.serialize._checkpoint.spaces import SpacesOnly
 from vecenv.serialize._resuming import format2, logs
-from vecenv.serialize._resuming.state import RunState
+from vecenv.serialize._resuming.format3 import OldState
+from vecenv.serialize._resuming.state import RunState, lost_in
 from vecenv.serialize._resuming.vector_envs import venvs_of
 from vecenv.wrappers._hooks.read_only import callbacks_in, read_only
 from vecenv.wrappers._layer import chain
@@ -71,10 +72,13 @@ class SaveAndRestoreCallback(BaseCallback):
     """Comes first among the callbacks. By the first rollout, `learn` has set all up as it did the first time."""
 
     state: RunState
+    #: For a run in format 3.
+    old_state: OldState | None = None
     #: The run that is still to be put back.
     pending: Progress | None = None
     #: Whether SIGTERM has arrived.
     terminated = False
+    _settled = False
 
     def __init__(
         self,
@@ -83,10 +87,11 @@ class SaveAndRestoreCallback(BaseCallback):
         callbacks: list[BaseCallback],
         save_freq: int | None,
         ignored: Sequence[IgnoredLayer],
+        recorded: Collection[str],
     ) -> None:
         super().__init__()
         self._model, self._folder, self._callbacks = model, folder, callbacks
-        self._save_freq, self._ignored = save_freq, ignored
+        self._save_freq, self._ignored, self._recorded = save_freq, ignored, recorded
         self._pieces, self._venvs = Pieces(folder), venvs_of(model, callbacks)
         #: What each save records besides the state.
         self.facts: Progress = {}
@@ -101,6 +106,9 @@ class SaveAndRestoreCallback(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._in_rollout = True
+        if not self._settled:
+            self._settled = True
+            self.state.settle()
         if saved := self.pending:
             self._resume(saved)
             self.pending = None
@@ -125,20 +133,20 @@ class SaveAndRestoreCallback(BaseCallback):
         self._at_the_end = self._capture()
 
     def save_finished(self) -> None:
-        ended = {"stopped": self._in_rollout, "afterwards": self.state.save({}, with_envs=False)[0]}
+        ended = {"stopped": self._in_rollout, "afterwards": self.state.save({}, with_envs=False)}
         self._save(lambda: {**self._at_the_end, **ended}, finished=True)
 
     def _capture(self) -> Progress:
         model = self._model
         if isinstance(model, LeanAlgorithm):
             model._fast.settle()
-        state, lost = self.state.save(logs.pending_values(model.logger))
-        if new := [name for name in lost if name not in self._named]:
+        state = self.state.save(logs.pending_values(model.logger))
+        if new := [name for name in lost_in(state) if name not in self._named]:
             self._named.update(new)
             warn(
-                f"resumable_learn cannot save {', '.join(new)}. After a kill, each is as the script makes it. If the "
-                "run depends on its state, keep that in plain attributes, or give the environment clone_state() and "
-                "restore_state(state)."
+                f"resumable_learn cannot save {', '.join(new)}, so the next start of this run will be refused. If the "
+                f"run does not depend on that state, pass ignore={new}. Otherwise keep it in plain attributes, or give "
+                "the environment clone_state() and restore_state(state)."
             )
         seconds = (time.time_ns() - model.start_time) / 1e9
         own_folder = os.path.basename(model.logger.dir or "") if model.tensorboard_log else None
@@ -147,7 +155,7 @@ class SaveAndRestoreCallback(BaseCallback):
 
     def _save(self, capture: Any, finished: bool) -> None:
         model, pieces, start = self._model, self._pieces, time.monotonic()
-        agent, progress = agent_of(self._folder, model, None, self._ignored), capture()
+        agent, progress = agent_of(self._folder, model, None, self._ignored, self._recorded), capture()
         pieces.begin_save()
         progress |= {**self.facts, "finished": finished, "logs": logs.save_logs(model, self._venvs, pieces)}
         files: dict[str, Any] = {PROGRESS: pickle.dumps(progress, 5)}
@@ -187,9 +195,9 @@ class SaveAndRestoreCallback(BaseCallback):
             kept = vars(agent.replay_buffer).items()
             vars(model.replay_buffer).update({name: value for name, value in kept if name not in ("env", "device")})
 
-    def _restore_state(self, state: dict[str, Any], with_envs: bool) -> bool:
+    def _restore_state(self, state: Any, with_envs: bool) -> bool:
         try:
-            exact, extras = self.state.restore(state, with_envs)
+            exact, extras = (self.old_state or self.state).restore(state, with_envs)
         except (pickle.UnpicklingError, AttributeError, ImportError) as error:
             raise _unreadable(self._folder, error) from error
         if with_envs:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -14,20 +14,22 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
 from vecenv._engine.description import arguments_from
-from vecenv._engine.keeping.keeper import arguments_of
+from vecenv._state.tasks import arguments_of
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
 from vecenv.serialize._checkpoint.spaces import space_to_json
+from vecenv.serialize._checkpoint.withholding import salted_digest
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._transforms.stack import FrameStack
 
 #: Arguments that change no result, or that the run itself changes.
 IRRELEVANT = ("self", "env", "policy", "device", "verbose", "tensorboard_log", "fused")
+_ARGUMENT, _UNSAVED = "the argument ", "formerly "
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 
 
-def settings_of(model: BaseAlgorithm, folder: Path) -> dict[str, list[str]]:
+def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes) -> dict[str, list[str]]:
     """Each is spelled three ways: as it is, and with any strings taken for paths, absolute and relative to `folder`."""
     members = chain(model.get_env())
     values = {name: vars(model)[name] for name in sorted(arguments_of(model) & vars(model).keys() - {*IRRELEVANT})}
@@ -48,15 +50,40 @@ def settings_of(model: BaseAlgorithm, folder: Path) -> dict[str, list[str]]:
     for position, layer in enumerate(members[1:], 1):
         if transform := Normalize.of(layer) or FrameStack.of(layer):
             values |= {f"{name} of layer {position}": value for name, value in transform.entry().items()}
+    spellings = str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))
+    settings = {name: [_words(value, spell) for spell in spellings] for name, value in values.items()}
     if environment := description_of(members[0]):
-        values |= {"environment": environment["id"], "env_kwargs": environment["kwargs"]}
-        values["wrappers"] = [*zip(wrapper_names(environment), (each["kwargs"] for each in environment["wrappers"]))]
-        values |= {"has arguments": True} if "arguments" in environment else {}
-        values |= {
+        settings["environment"] = [repr(environment["id"])]
+        settings["wrapper classes"] = [repr(wrapper_names(environment))]
+        given = {
+            f"env_kwargs[{name!r}]": each
+            for name, each in {**(environment["kwargs"] or {}), **environment.get("arguments", {})}.items()
+        }
+        for wrapper, entry in zip(wrapper_names(environment), environment["wrappers"]):
+            given |= {f"{wrapper}.{name}": each for name, each in (entry["kwargs"] or {}).items()}
+        hidden = [partial(_withheld, spell, salt) for spell in spellings]
+        settings |= {
+            f"{_ARGUMENT}{name}": [_words(arguments_from(each), spell) for spell in hidden]
+            for name, each in given.items()
+        }
+        # Formats 2 and 3 have the arguments in these words, which are only compared and never saved.
+        earlier = {"env_kwargs": environment["kwargs"]}
+        earlier["wrappers"] = [*zip(wrapper_names(environment), (each["kwargs"] for each in environment["wrappers"]))]  # type: ignore[assignment]
+        earlier |= {
             f"env_kwargs[{name!r}]": each for name, each in arguments_from(environment.get("arguments", {})).items()
         }
-    spellings = str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))
-    return {name: [_words(value, spell) for spell in spellings] for name, value in values.items()}
+        settings |= {
+            f"{_UNSAVED}{name}": [_words(value, spell) for spell in spellings] for name, value in earlier.items()
+        }
+    return settings
+
+
+def to_save(settings: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {name: words for name, words in settings.items() if not name.startswith(_UNSAVED)}
+
+
+def _withheld(spell: Callable[[str], str], salt: bytes, text: str) -> str:
+    return f"a text with the digest {salted_digest(spell(text).encode(errors='surrogatepass'), salt)[:12]}"
 
 
 def _as_path(start: str | None, text: str) -> str:
@@ -90,12 +117,19 @@ def _plainly(words: str) -> str:
     return re.sub(r"(?<=\d)\.0\b", "", re.sub(r"\{\$tuple: (\[[^{}]*\])\}", r"\1", words))
 
 
-def check_unchanged(before: dict[str, Any], now: dict[str, list[str]], folder: Path) -> None:
-    """Format 2 has one spelling of each. What only one side has comes from another version of a library."""
+def check_unchanged(before: dict[str, Any], now: dict[str, list[str]], folder: Path, ignore: Collection[str]) -> None:
+    """Format 2 has one spelling of each. Any other setting that only one side has is of another library version."""
     before = {name: [words] if isinstance(words, str) else words for name, words in before.items()}
-    if "has arguments" in before and "has arguments" in now:
-        given = [name for name in {**before, **now} if name.startswith("env_kwargs[")]
-        before, now = ({**{name: ["its default"] for name in given}, **each} for each in (before, now))
+    if "wrapper classes" in before:
+        now, given = to_save(now), [name for name in {**before, **now} if name.startswith(_ARGUMENT)]
+    else:
+        now = {name.removeprefix(_UNSAVED): words for name, words in now.items()}
+        given = [name for name in {**before, **now} if name.startswith("env_kwargs[") and "has arguments" in before]
+    before, now = ({**{name: ["its default"] for name in given}, **each} for each in (before, now))
+    # The attribute "Task.port" stands for the argument of that name too.
+    attributes = {name.rpartition(".")[2] for name in ignore}
+    ignored = {*ignore, *(f"env_kwargs[{name!r}]" for name in attributes)}
+    now = {name: words for name, words in now.items() if name.removeprefix(_ARGUMENT) not in ignored}
     changed = [
         f"{name} was {before[name][0]:.200} and is now {words[0]:.200}"
         for name, words in now.items()
@@ -105,9 +139,9 @@ def check_unchanged(before: dict[str, Any], now: dict[str, list[str]], folder: P
         raise refusal(folder, changed)
 
 
-def refusal(folder: Path, changes: list[str]) -> ValueError:
+def refusal(folder: Path, changes: list[str], way_out: str = "") -> ValueError:
     return ValueError(
-        f"{folder} holds a run of another script: {'; '.join(changes)}. Change that back, or use another folder. To go "
-        f"on regardless, give resumable_learn a new folder and the model from load_model({str(folder)!r}, venv, ...), "
-        "with the new settings as further arguments."
+        f"{folder} holds a run of another script: {'; '.join(changes)}. {way_out}Change that back, or use another "
+        "folder. To go on regardless, give resumable_learn a new folder and the model from "
+        f"load_model({str(folder)!r}, venv, ...), with the new settings as further arguments."
     )

@@ -1,213 +1,228 @@
-"""All of a run that lies outside the weights, the replay buffer and the logs, as it is between two rollouts."""
+"""All of a run that lies outside the weights, the replay buffer and the logs, in this process and in its workers."""
 
-import os
-import weakref
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
 from stable_baselines3.common import vec_env as sb3
-from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import recursive_getattr
 
 from vecenv._backends.backend import Backend
 from vecenv._backends.native.vec_env import NativeVecEnv
-from vecenv._engine.description import members_of
-from vecenv._engine.keeping import contents, environments
-from vecenv._engine.keeping.keeper import Difference, Keeper, Owner, Saved
-from vecenv._engine.keeping.pickles import print_of
-from vecenv._errors import name_envs, warn
-from vecenv.serialize._checkpoint.spaces import SpacesOnly
-from vecenv.serialize._resuming.vector_envs import each_env, local_envs, unique, venvs_of
+from vecenv._engine.restarts import KEEPING
+from vecenv._errors import warn
+from vecenv._state import processes
+from vecenv._state.changes import Section
+from vecenv._state.inventory import is_listed, label_of
+from vecenv._state.keeper import KEPT, Keeper, SavedProcess
+from vecenv._state.kinds import PLAIN
+from vecenv._state.members import unique
+from vecenv._state.tasks import arguments_of
+from vecenv.serialize._checkpoint.withholding import salted_digest
+from vecenv.serialize._resuming.settings import refusal
+from vecenv.serialize._resuming.vector_envs import beside, hides_environments, local_envs, remote_processes, venvs_of
 from vecenv.wrappers._layer import chain
 
-_MEMORY = "_vecenv_keeper"
-_OF_THE_MODEL = {"env", "device", "verbose", "tensorboard_log", "fused", "start_time", "_total_timesteps"}
-_OF_THE_MODEL |= {"_logger", "_custom_logger", "replay_buffer", "_vec_normalize_env"}
-_OF_THE_MODEL |= {"_feed", "_arrived", "_callback", "_flight", "_collectors"}  # steps in flight are not kept
-_OF_A_CALLBACK = {"model", "locals", "globals", "parent"}
-_OF_A_LAYER = {"venv", "class_attributes", "metadata", "render_mode", "results_writer", "t_start"}
-_OF_A_BACKEND = {_MEMORY, "envs", "env_fns", "metadata", "render_mode", "actions", "keys", "closed", "waiting"}
-_OF_A_BACKEND |= {"buf_obs", "buf_rews", "buf_dones", "buf_infos", "observation_space", "action_space"}
-_OF_A_BACKEND |= {"_scheduler", "_shard", "_finalizer", "_description", "_engine", "_writers", "t_start", "_everyone"}
-_OF_A_BACKEND |= {"_vecenv_recipe", "step_async", "step_wait", "send", "recv"}  # `TimeBreakdown` shadows these
+
+class SavedState(TypedDict):
+    """Plain data, as a run's folder holds it; see docs/formats.md."""
+
+    #: The caller's, and then each worker's.
+    processes: list[SavedProcess]
+    #: A salted digest of each plain argument of a callback, as the script gave it.
+    arguments: dict[str, str]
 
 
-class Restored(NamedTuple):
-    #: Whether every training environment is back where it was.
-    exact: bool
-    extras: dict[str, Any]
+class _Worker(NamedTuple):
+    venv: sb3.VecEnv
+    #: Its first environment, and the names of all.
+    first: int
+    names: list[str]
+
+    def call(self, method: str, *args: Any) -> Any:
+        return beside(self.venv, self.first, processes.call, method, *args)
+
+
+def weights_of(model: Any) -> dict[str, object]:
+    """The objects that the model's archive and its replay buffer hold."""
+    found = {"model.replay_buffer": vars(model).get("replay_buffer")}
+    found |= {f"model.policy.{name}": each for name, each in model.policy.state_dict(keep_vars=True).items()}
+    for name in (name for names in model._get_torch_save_params() for name in names):
+        value = recursive_getattr(model, name)
+        found |= {} if hasattr(value, "forward") else {f"model.{name}": value}
+    return found
+
+
+def roots_in(name: str, venv: sb3.VecEnv) -> dict[str, object]:
+    backend, *layers = chain(venv)
+    roots: dict[str, object] = {}
+    for layer in layers:
+        roots[unique(f"{type(layer).__name__} of {name}", roots)] = layer
+    if local_envs(venv):
+        roots[f"{name} backend"] = backend
+    if isinstance(backend, Backend) and backend._scheduler.restarts:
+        roots[f"{name} restarts"] = backend._scheduler.restarts
+    if isinstance(backend, NativeVecEnv) and local_envs(venv):
+        roots[f"{name} vector"] = backend.envs
+    return roots
 
 
 class RunState:
-    """Notes how the script has built `model`, `callbacks` and their environments, for the run in `folder`."""
+    """Notes how the script has built `model`, `callbacks`, their environments and its modules."""
 
-    def __init__(self, model: Any, callbacks: Sequence[BaseCallback], folder: Path) -> None:
-        self._model, self._run = model, str(folder.resolve())
-        self.venvs = venvs_of(model, callbacks)
-        owners = {"model": Owner(model, _OF_THE_MODEL)}
-        if (buffer := vars(model).get("rollout_buffer")) is not None:  # its arrays are emptied for each rollout
-            arrays = [name for name, value in vars(buffer).items() if isinstance(value, np.ndarray | dict)]
-            owners["model.rollout_buffer"] = Owner(buffer, [*arrays, "pos", "full", "generator_ready"])
+    def __init__(
+        self, model: Any, callbacks: Sequence[BaseCallback], folder: Path, ignore: Collection[str], salt: bytes
+    ) -> None:
+        self._model, self._folder, self._salt, self.ignore = model, folder, salt, ignore
+        self.callbacks: dict[str, BaseCallback] = {}
         for callback in callbacks:
-            nested = {name for name in ("callback", "callbacks") if _holds_callbacks(vars(callback).get(name))}
-            skipped = _OF_A_CALLBACK | nested | ({"pbar"} if isinstance(callback, ProgressBarCallback) else set())
-            owners[unique(type(callback).__name__, owners)] = Owner(callback, skipped)
-        for name, venv in self.venvs.items():
-            owners |= _owners_in(name, venv)
-        backend = vars(chain(model.env)[0])
-        earlier_run, earlier = backend.get(_MEMORY, (None, None))
-        self._keeper = Keeper(owners, self._live(), earlier if earlier_run == self._run else None)
-        backend[_MEMORY] = self._run, self._keeper
-        live = {**self._live(with_envs=False), **{name: owner.value for name, owner in owners.items()}}
-        live = {f"the run's {name}": value for name, value in {**live, "policy": model.policy}.items()}
-        self._keeper.refer_to({"what environments refer to": live})  # the books of restarts hold it
-        for venv in self.venvs.values():
-            each_env(venv, environments.start, lambda _, is_local: (live if is_local else {}, self._run), "keeping")
+            self.callbacks[unique(type(callback).__name__, self.callbacks)] = callback
+        self.venvs = venvs_of(model, callbacks)
+        #: The vector environments that only the script's other objects hold are kept too, but are no part of the task.
+        self._kept: dict[str, sb3.VecEnv] = {}
+        self._workers: list[_Worker] = []
+        backend, self._run = vars(chain(model.env)[0]), str(folder.resolve())
+        earlier = backend.get(KEPT)
+        self.keeper = earlier if earlier and earlier.folder == self._run else Keeper(self._run, (sb3.VecEnv,))
+        backend[KEPT], self.keeper.ignore = self.keeper, ignore
+
+    def start(self) -> None:
+        keeper, inventory = self.keeper, self.keeper.inventory
+        processes.RUNNING[self._run] = keeper
+        keeper.take_over_from_the_script()
+        inventory.refer_to(weights_of(self._model))
+        inventory.add_roots({"model": self._model})
+        keeper.add_modules()
+        inventory.add_roots(self.callbacks)
+        found = self.venvs
+        while found:
+            for name, venv in found.items():
+                self._keep(name, venv)
+            inventory.walk()
+            found = {label_of(path): venv for path, venv in inventory.found.items() if self._is_further(venv)}
+        keeper.start()
+        self._arguments = {
+            f"{name}.{attribute}": salted_digest(repr(value).encode(), self._salt)
+            for name, callback in self.callbacks.items()
+            for attribute, value in inventory.built[name].entries.items()
+            if attribute in arguments_of(callback) and type(value) in PLAIN
+        }
+
+    def _is_further(self, venv: sb3.VecEnv) -> bool:
+        backend = chain(venv)[0]
+        return not (vars(backend).get("closed") or any(backend is chain(each)[0] for each in self._kept.values()))
+
+    def _keep(self, name: str, venv: sb3.VecEnv) -> None:
+        if not self._is_further(venv):
+            return
+        if hides_environments(venv) and not is_listed(name, self.ignore):
+            raise ValueError(
+                f"The environments in the {type(chain(venv)[0]).__name__} of {name} cannot be reached, so their state "
+                "would be lost. Use vecenv.SubprocVecEnv or vecenv.DummyVecEnv. If new episodes will do after a kill, "
+                f"pass ignore=[{name!r}]."
+            )
+        self._kept[name] = venv
+        self.keeper.inventory.add_roots(roots_in(name, venv))
+        self.keeper.inventory.refer_to({f"{name} backend": chain(venv)[0]})
+        for index, env in enumerate(local_envs(venv)):
+            arguments = f"{name}[{index}]", self._run, self.ignore, env is None
+            beside(venv, index, processes.keep, *arguments, replay_as=KEEPING)
+        self._workers += [_Worker(venv, each[0], [f"{name}[{i}]" for i in each]) for each in remote_processes(venv)]
+
+    def _open_workers(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not chain(worker.venv)[0].closed]
+
+    def settle(self) -> None:
+        self.keeper.settle()
+        for worker in self._open_workers():
+            worker.call("settle")
 
     def stop(self) -> None:
-        for venv in self.venvs.values():
+        for venv in self._kept.values():
             with suppress(Exception):  # the error that ended the run says more
-                each_env(venv, environments.stop, replay_as="keeping")
+                for index in range(len(local_envs(venv))):
+                    beside(venv, index, processes.stop, self._run, replay_as=KEEPING)
+        if keeper := processes.RUNNING.pop(self._run, None):
+            keeper.stop()
 
-    def _live(self, with_envs: bool = True) -> dict[str, object]:
-        """The objects that are saved in another way, or not at all."""
-        model = self._model
-        live = {"model.replay_buffer": vars(model).get("replay_buffer"), "logger": vars(model).get("_logger")}
-        live |= {f"model.policy.{name}": each for name, each in model.policy.state_dict(keep_vars=True).items()}
-        for name, weight in model.policy.named_parameters():  # torch's recurrent layers hold such references
-            live[f"weak reference to model.policy.{name}"] = weakref.ref(weight)
-        for name in (name for names in model._get_torch_save_params() for name in names):
-            value = recursive_getattr(model, name)
-            live |= {} if hasattr(value, "forward") else {f"model.{name}": value}
-        for number, output in enumerate(getattr(live["logger"], "output_formats", ())):
-            live |= {f"logger[{number}]": output, f"logger[{number}].writer": getattr(output, "writer", None)}
-        for name, venv in self.venvs.items():
-            live[f"backend of {name}"] = chain(venv)[0]
-            for index, env in enumerate(local_envs(venv) if with_envs else ()):
-                members = members_of(env) if env else ()
-                live |= {f"{name}[{index}] member {depth}": member for depth, member in enumerate(members)}
-        return live
+    def save(self, extras: dict[Any, Any], with_envs: bool = True) -> SavedState:
+        self.keeper.inventory.refer_to(weights_of(self._model))
+        workers = [worker.call("save", self._salt, {}) for worker in self._open_workers() if with_envs]
+        return {"processes": [self.keeper.save(self._salt, extras, with_envs), *workers], "arguments": self._arguments}
 
-    def _shared(self) -> list[Any]:
-        """Objects in this process that an environment holds, and something else does too."""
-        envs = [env for venv in self.venvs.values() for env in local_envs(venv) if env]
-        keepers = [self._keeper, *map(environments.keeper_of, envs)] if envs else []
-        held = [value for keeper in keepers for value, _ in keeper.reachable()]
-        counts = Counter(map(id, held))
-        return list({id(value): value for value in held if counts[id(value)] > 1}.values())
+    def _shares(self, saved: SavedState) -> Iterator[tuple[Any, SavedProcess | None, list[Section]]]:
+        """For each process: how to call its keeper, the saved process that it stands for, and all its sections."""
+        first, *others = saved["processes"]
+        everywhere = {name: each for each in saved["processes"] for name in each["tasks"]}
 
-    def save(self, extras: dict[Any, Any], with_envs: bool = True) -> tuple[Saved, list[str]]:
-        """Return the state, and the names of what could not be saved."""
-        self._keeper.refer_to({k: v for k, v in self._live().items() if not self._keeper.name_of(v)})
-        shared = [value for value in self._shared() if print_of(value, self._keeper.name_of)] if with_envs else []
-        numbers, states, lost = {id(value): number for number, value in enumerate(shared)}, {}, []
-        for name, venv in self.venvs.items() if with_envs else ():
-            results = each_env(venv, environments.save, lambda _, is_local: (numbers if is_local else None,))
-            states[name] = [saved for saved, _ in results]
-            lost += [each for _, names in results for each in names]
-            if not (results or isinstance(chain(venv)[0], SpacesOnly)):
-                lost.append(f"the environments in {type(chain(venv)[0]).__name__}")
-        infos = {
-            f"reset_infos of {name}": getattr(chain(venv)[0], "reset_infos", []) for name, venv in self.venvs.items()
-        }
-        saved, own_lost = self._keeper.save({**extras, **infos, "shared": shared}, {})
-        return {**saved, "envs": states, "generators": contents.global_generators()}, [*own_lost, *dict.fromkeys(lost)]
+        def here(method: str, *args: Any) -> Any:
+            return getattr(self.keeper, method)(*args)
 
-    def _saved_envs(self, saved: Saved) -> Iterator[tuple[str, sb3.VecEnv, list[Saved]]]:
-        for name, venv in self.venvs.items():
-            if (states := saved["envs"].get(name)) and len(states) == len(local_envs(venv)):
-                yield name, venv, states
-
-    def warn_of_other_environments(self, saved: Saved, folder: Path) -> None:
-        changed: dict[str, tuple[str, list[int]]] = {}
-        for _, venv, states in self._saved_envs(saved):
-            for index, found in enumerate(each_env(venv, environments.differences, lambda i, _, s=states: (s[i],))):  # type: ignore[misc]
-                for each in filter(_is_other_data, found):
-                    changed.setdefault(each.name, (_in_words(each), []))[1].append(index)
-        if changed:
-            listed = [f"{words} in {name_envs(sorted(set(indices)))}" for words, indices in changed.values()]
-            warn(
-                f"The environments have changed since the run in {folder} began: {'; '.join(listed[:8])}. The saved "
-                "model was trained on the old ones. To train anew, use another folder."
+        calls = [(here, list(self.keeper.environments), first)] + [
+            (worker.call, worker.names, next((each for each in others if list(each["tasks"]) == worker.names), None))
+            for worker in self._open_workers()
+        ]
+        for call, names, own in calls:
+            moved = [name for name in names if name in everywhere and everywhere[name] is not own]
+            if stuck := [name for name in moved if name not in everywhere[name]["portable"]]:
+                raise refusal(self._folder, [f"{stuck[0]} ran on another backend, or with another n_workers"])
+            yield (
+                call,
+                own,
+                [*([own["section"]] if own else []), *(everywhere[name]["portable"][name] for name in moved)],
             )
 
-    def restore(self, saved: Saved, with_envs: bool) -> Restored:
-        self._keeper.refer_to({k: v for k, v in self._live().items() if not self._keeper.name_of(v)})
-        differences = self._keeper.differences(saved)
-        edited = [each for each in differences if each.changed_by_run and each.is_argument and each.now[0] == "plain"]
-        edited = [each for each in edited if not each.name.startswith("model.")]
-        left = [each.name for each in edited]
-        extras, homeless = self._keeper.restore(saved, [], left)
-        outcomes = self._restore_envs(saved, extras["shared"], may_replay=True) if with_envs else {}
-        if any(each.replayed for found in outcomes.values() for each in found):
-            extras, _ = self._keeper.restore(saved, [], left)  # repeating an episode has changed what is shared
-            self._restore_envs(saved, extras["shared"], may_replay=False)
-        for name, venv, states in self._saved_envs(saved) if with_envs else ():
-            each_env(venv, environments.restore_generators, lambda i, _, s=states: (s[i],))  # type: ignore[misc]
-            chain(venv)[0].reset_infos = extras.get(f"reset_infos of {name}") or chain(venv)[0].reset_infos
-            homeless += [each for outcome in outcomes[name] for each in outcome.homeless]
-            homeless += [name] * (name != "env" and not all(outcome.exact for outcome in outcomes[name]))
-        contents.set_global_generators(saved["generators"])
-        if unsure := [index for index, each in enumerate(outcomes.get("env", ())) if each.unconfirmed]:
-            warn(
-                f"All attributes of {name_envs(unsure)} are back, but repeating the episode gave another result. If "
-                "it keeps state anywhere else, the run is not exact: give it clone_state() and restore_state(state)."
-            )
-        if edited:
-            warn(f"The script has changed, and its value replaces the run's: {'; '.join(map(_in_words, edited))}.")
-        if homeless:
-            warn(f"The state of {', '.join(dict.fromkeys(homeless))} could not be put back, and is as it was built.")
-        return Restored("env" in outcomes and all(each.exact for each in outcomes["env"]), extras)
-
-    def _restore_envs(self, saved: Saved, shared: list[Any], may_replay: bool) -> dict[str, list[environments.Outcome]]:
-        @cache
-        def sendable() -> list[Any]:  # for an environment that was in this process, and is in a worker now
-            return [each if print_of(each, lambda _: None) else None for each in shared]
-
-        def arguments(name: str, states: list[Saved], index: int, is_local: bool) -> tuple[Any, ...]:
-            return states[index], shared if is_local else sendable(), may_replay, name == "env"
-
-        return {
-            name: each_env(venv, environments.restore, partial(arguments, name, states))
-            for name, venv, states in self._saved_envs(saved)
+    def check(self, saved: SavedState) -> None:
+        """Raise unless the saved run is of this task, and all its state can be put back."""
+        compared = tuple(f"{name}[" for name in self.venvs)
+        tasks = {
+            name: facts
+            for each in saved["processes"]
+            for name, facts in each["tasks"].items()
+            if name.startswith(compared)
         }
+        other = self.keeper.compare(tasks, self._salt)
+        for worker in self._open_workers():
+            other |= worker.call("compare", {name: tasks[name] for name in worker.names if name in tasks}, self._salt)
+        self.refuse_other_tasks([label for name in sorted(other) for label in other[name]])
+        lost = [label for label in lost_in(saved) if not is_listed(label, self.ignore)]
+        for call, own, sections in self._shares(saved):
+            lost += call("without_a_place", sections, own["modules"] if own else [])
+        if lost := list(dict.fromkeys(lost)):
+            raise ValueError(
+                f"The run in {self._folder} cannot go on exactly, as the state of {', '.join(lost)} was not saved, or "
+                "has no place in this script. If the run does not depend on it, pass "
+                f"ignore={lost}, and it is as the script makes it. Otherwise keep it in plain attributes, or give the "
+                "environment clone_state() and restore_state(state), and use another folder."
+            )
+
+    def refuse_other_tasks(self, labels: list[str]) -> None:
+        if labels := list(dict.fromkeys(labels))[:20]:
+            changes = [f"its environments differ in {', '.join(labels)}"]
+            raise refusal(
+                self._folder, changes, f"If that differs at each launch, as a port does, pass ignore={labels}. "
+            )
+
+    def restore(self, saved: SavedState, with_envs: bool) -> tuple[bool, dict[Any, Any]]:
+        """Return whether every training environment is back where it was, and the extras."""
+        self.keeper.inventory.refer_to(weights_of(self._model))
+        edited = [label for label, digest in saved["arguments"].items() if self._arguments.get(label, digest) != digest]
+        if not with_envs:
+            here = saved["processes"][0]
+            return False, self.keeper.restore([here["section"]], here["generators"], edited, with_envs=False)[1]
+        (_, first, sections), *workers = self._shares(saved)
+        back: dict[str, bool | None] = {}
+        for call, own, worker_sections in workers:
+            back |= call("restore_environments", worker_sections, own and own["generators"])
+        local, extras = self.keeper.restore(sections, first["generators"] if first else None, edited)
+        back |= local
+        if others := sorted({name.rpartition("[")[0] for name, each in back.items() if each is False} - {"env"}):
+            warn(f"The environments of {', '.join(others)} could not be brought back, so they play new episodes.")
+        n_envs = len(local_envs(self._model.env))
+        return n_envs > 0 and all(back.get(f"env[{index}]") for index in range(n_envs)), extras
 
 
-def _holds_callbacks(value: object) -> bool:
-    members = value if isinstance(value, list) else [value]
-    return all(isinstance(member, BaseCallback) for member in members)
-
-
-def _owners_in(name: str, venv: sb3.VecEnv) -> dict[str, Owner]:
-    backend, *layers = chain(venv)
-    owners: dict[str, Owner] = {}
-    for layer in layers:
-        owners[unique(f"{type(layer).__name__} of {name}", owners)] = Owner(layer, _OF_A_LAYER)
-    if local_envs(venv):
-        owners[f"{name} backend"] = Owner(backend, _OF_A_BACKEND)
-    if isinstance(backend, Backend) and backend._scheduler.restarts:
-        owners[f"{name} restarts"] = Owner(backend._scheduler.restarts, ("_seen", "_born"))
-    if isinstance(backend, NativeVecEnv) and local_envs(venv):
-        owners[f"{name} vector"] = Owner(backend.envs, _OF_A_BACKEND)
-    return owners
-
-
-def _is_other_data(found: Difference) -> bool:
-    """False for a first state, a generator, a moved path, and a global variable such as a command-line option."""
-    before, now = (mark[-1] if mark else None for mark in (found.before, found.now))
-    if isinstance(before, str) and isinstance(now, str) and os.path.basename(before) == os.path.basename(now):
-        return False
-    if found.name.endswith("np_random") or (found.in_code and found.now[0] == "plain"):
-        return False
-    return found.is_argument if found.changed_by_run or found.may_be_random else True
-
-
-def _in_words(found: Difference) -> str:
-    if found.now[:1] == found.before[:1] == ("plain",):
-        return f"{found.name} was {found.before[-1]!r:.100} and is now {found.now[-1]!r:.100}"
-    return f"{found.name} has other contents"
+def lost_in(saved: SavedState) -> list[str]:
+    return list(dict.fromkeys(label for each in saved["processes"] for label in each["lost"]))

@@ -11,6 +11,8 @@ from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.protocol import Call
 from vecenv._engine.worker import InlineWorker
+from vecenv._state.members import unique
+from vecenv.serialize._checkpoint.spaces import SpacesOnly
 from vecenv.wrappers._layer import chain
 
 
@@ -25,37 +27,47 @@ def venvs_of(model: Any, callbacks: Sequence[BaseCallback]) -> dict[str, sb3.Vec
     return found
 
 
-def unique(name: str, taken: dict[str, Any]) -> str:
-    return unique(f"{name}'", taken) if name in taken else name
-
-
 def local_envs(venv: sb3.VecEnv) -> list[gym.Env | None]:
     """Return each environment that is in this process, and None for each in a worker. Empty if none can be reached."""
     backend = chain(venv)[0]
     if isinstance(backend, Backend):
         owners = enumerate(backend._scheduler.owners)
         return [each.shard.envs[index] if isinstance(each, InlineWorker) else None for index, each in owners]
-    if isinstance(backend, NativeVecEnv) and type(backend.envs) is gym.vector.SyncVectorEnv:
-        return list(backend.envs.envs)
+    if isinstance(backend, NativeVecEnv) and type(backend.envs.unwrapped) is gym.vector.SyncVectorEnv:
+        return list(backend.envs.unwrapped.envs)
     return list(backend.envs) if isinstance(backend, sb3.DummyVecEnv) else []
 
 
-def each_env(
-    venv: sb3.VecEnv,
-    function: Callable[..., Any],
-    arguments: Callable[[int, bool], tuple[Any, ...]] = lambda index, is_local: (),
-    replay_as: str | None = None,
-) -> list[Any]:
-    """Call `function(env, *arguments(index, is_local))` beside each environment that can be reached.
+def hides_environments(venv: sb3.VecEnv) -> bool:
+    """Whether it runs Python environments that cannot be reached. Those of a C++ engine or a cluster start anew."""
+    backend = chain(venv)[0]
+    if isinstance(backend, NativeVecEnv):
+        return isinstance(
+            backend.envs.unwrapped, gym.vector.AsyncVectorEnv | gym.vector.SyncVectorEnv
+        ) and not local_envs(venv)
+    return not (local_envs(venv) or isinstance(backend, SpacesOnly))
+
+
+def remote_processes(venv: sb3.VecEnv) -> list[range]:
+    """The environments of each of its workers."""
+    backend = chain(venv)[0]
+    workers = backend._scheduler.workers if isinstance(backend, Backend) else []
+    return [worker.indices for worker in workers if not isinstance(worker, InlineWorker)]
+
+
+def beside(venv: sb3.VecEnv, index: int, function: Callable[..., Any], *args: Any, replay_as: str | None = None) -> Any:
+    """Call `function(env, *args)` beside one environment.
 
     :param replay_as: as for the scheduler's `call`.
     """
-    backend, results = chain(venv)[0], []
-    for index, env in enumerate(local_envs(venv)):
-        args = arguments(index, env is not None)
-        if isinstance(backend, Backend):
-            call = Call("the keeping of its state", function, args)
-            results += scheduler_of(backend, "resumable_learn").call([index], call, replay_as)
-        else:
-            results.append(function(env, *args))
-    return results
+    if not isinstance(backend := chain(venv)[0], Backend):
+        return function(local_envs(venv)[index], *args)
+    call = Call("the keeping of its state", function, args)
+    return scheduler_of(backend, "resumable_learn").call([index], call, replay_as)[0]
+
+
+def each_env(
+    venv: sb3.VecEnv, function: Callable[..., Any], arguments: Callable[[int], tuple[Any, ...]] = lambda _: ()
+) -> list[Any]:
+    """Call `function(env, *arguments(index))` beside each environment that can be reached."""
+    return [beside(venv, index, function, *arguments(index)) for index in range(len(local_envs(venv)))]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -32,6 +32,8 @@ class LeanAlgorithm(BaseAlgorithm):
 
     # In a slot, because SB3 saves all that is in `__dict__`, and its archives must load without vecenv.
     __slots__ = ("_fast_paths",)
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = dict.fromkeys(["_fast_paths", "fused"])
 
     #: Whether to train on compiled kernels, which keep SB3's run up to rounding and not bit for bit.
     fused = False

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -40,6 +40,10 @@ def check_env_fns(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
 
 class Backend(CheckedVecEnv):
     """Steps environments, wherever they run."""
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"reset_infos": "reset_infos"} | dict.fromkeys(
+        ["_scheduler", "_finalizer", "_description", "_shard", "_last_normalizers", "reset"]
+    )
 
     _scheduler: Scheduler
     _finalizer: Callable[[], Any] | None

@@ -10,6 +10,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from vecenv._engine import description
 from vecenv._engine.shard import Replacement
+from vecenv._state.members import members_of
 
 _ABSENT = object()
 
@@ -32,7 +33,7 @@ def has_attr(env: gym.Env, name: str) -> bool:
 
 def set_attr(env: gym.Env, name: str, value: Any) -> None:
     """A wrapper that only passes the attribute on, by `__getattr__` or a read-only property, does not have it."""
-    for member in description.members_of(env):
+    for member in members_of(env):
         found = inspect.getattr_static(member, name, _ABSENT)
         passes_on = isinstance(member, gym.Wrapper) and isinstance(found, property) and found.fset is None
         if found is not _ABSENT and not (passes_on and has_attr(member.env, name)):
@@ -46,7 +47,7 @@ def env_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str,
 
 def watched_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """Also return whether the call was a command: it returned nothing, or it assigned to an attribute."""
-    members = description.members_of(env)
+    members = members_of(env)
     before = [list(vars(member).values()) for member in members]
     value = env_method(env, name, args, kwargs)
     after = [vars(member).values() for member in members]
@@ -76,7 +77,7 @@ class FrozenStatistics(RunningMeanStd):
 
 def normalizer_of(env: gym.Env) -> tuple[RunningMeanStd, float]:
     """The statistics and the epsilon of Gymnasium's `NormalizeObservation`."""
-    wrapper = next(each for each in description.members_of(env) if isinstance(each, gym.wrappers.NormalizeObservation))
+    wrapper = next(each for each in members_of(env) if isinstance(each, gym.wrappers.NormalizeObservation))
     return wrapper.obs_rms, wrapper.epsilon
 
 

@@ -9,6 +9,8 @@ from typing import Any, TypedDict
 import gymnasium as gym
 import numpy as np
 
+from vecenv._state.members import members_of
+
 #: The attribute in which `make_vec_env` notes a wrapper's class, its arguments and what it was put around.
 MADE_BY = "_vecenv_made_by"
 #: The attribute in which `make_vec_env` notes the plain arguments of a factory, and whether that was all of a class's.
@@ -66,11 +68,6 @@ class Description(_Factory):
 
 def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def members_of(env: gym.Env) -> list[Any]:
-    """Return the wrappers, outermost first, and then the environment."""
-    return [env, *members_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
 def is_optional(kind: type) -> bool:

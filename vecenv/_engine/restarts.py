@@ -1,13 +1,16 @@
 """When an environment is replaced, and with what."""
 
+import itertools
 import logging
 import time
 from collections.abc import Hashable, Sequence
 from types import EllipsisType
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
 
+from vecenv._engine import calls
 from vecenv._engine.protocol import Call, Restart
 from vecenv._engine.step_buffer import StepBuffer
 from vecenv._errors import name_envs
@@ -17,6 +20,8 @@ _log = logging.getLogger("vecenv")
 # An environment that lasts an episode, or this many steps, is flaky rather than broken.
 _STEPS_OF_GOOD_HEALTH = 50
 _MAX_COMMANDS = 1000
+#: The key of the call with which a run begins to keep an environment.
+KEEPING = "keeping"
 
 
 def seed_for_life(seed: int | None, index: int, life: int) -> int | None:
@@ -28,6 +33,14 @@ def seed_for_life(seed: int | None, index: int, life: int) -> int | None:
 
 class Restarts:
     """The books behind `on_failure="restart"` and `restart_interval`."""
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {
+        "_seeds": "restart_seeds",
+        "_lives": "lives",
+        "_commands": "command_counts",
+        "_streaks": "streaks",
+        "_calls_of_the_run": "calls",
+    } | dict.fromkeys(["_limit", "_interval", "_seen", "_born", "_replays"])
 
     def __init__(self, space: Space, n_envs: int, on_failure: bool, limit: int, interval: float | None) -> None:
         self.on_failure = on_failure
@@ -43,6 +56,20 @@ class Restarts:
         self._commands: dict[str, int] = {}
         #: For environments that failed lately: [failures in a row, good steps since].
         self._streaks: dict[int, list[int]] = {}
+
+    @property
+    def _calls_of_the_run(self) -> tuple[Any, ...]:
+        """Each environment's calls of `set_attr` and `env_method` since its keeping began, as plain data."""
+        since = (itertools.dropwhile(lambda item: item[0] != KEEPING, each.items()) for each in self._replays)
+        return tuple(
+            tuple((key, c.name, c.function.__name__, c.args) for key, c in each if c.may_change) for each in since
+        )
+
+    @_calls_of_the_run.setter
+    def _calls_of_the_run(self, saved: Sequence[Any]) -> None:
+        for index, each in enumerate(saved):
+            for key, name, function, args in each:
+                self.note_call([index], key, Call(name, getattr(calls, function), args, may_change=True))
 
     def note_seeds(self, seeds: Sequence[int | None]) -> None:
         """Base later restarts on the seeds of this `reset()`."""

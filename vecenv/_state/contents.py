@@ -3,8 +3,10 @@
 import array
 import functools
 import gc
+import importlib
 import io
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -25,6 +27,27 @@ GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.rando
 #: With this class attribute, one of vecenv's classes says under which lasting name each of its private attributes is
 #: saved. None leaves the attribute out.
 SAVED_AS = "_SAVED_AS"
+#: The attributes of other libraries' classes that belong to this process or to this call of `learn`, and are no state.
+_NOT_STATE = {
+    "gymnasium.core.Env": "step reset spec metadata render_mode mujoco_renderer _cached_spec _saved_kwargs "
+    "_ezpickle_args _ezpickle_kwargs _vecenv_made_by _vecenv_made_with _vecenv_training_only _vecenv_kept",
+    "stable_baselines3.common.monitor.Monitor": "t_start results_writer",
+    "stable_baselines3.common.vec_env.vec_monitor.VecMonitor": "t_start results_writer",
+    "stable_baselines3.common.vec_env.base_vec_env.VecEnv": "class_attributes metadata render_mode closed waiting "
+    "_vecenv_recipe _vecenv_kept",
+    "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": "envs actions keys buf_obs buf_rews "
+    "buf_dones buf_infos",
+    "stable_baselines3.common.vec_env.vec_video_recorder.VecVideoRecorder": "env recorded_frames",
+    "gymnasium.vector.sync_vector_env.SyncVectorEnv": "envs env_fns metadata",
+    "stable_baselines3.common.callbacks.BaseCallback": "locals globals",
+    # The last five are the steps in flight of the asynchronous mixins.
+    "stable_baselines3.common.base_class.BaseAlgorithm": "env device verbose tensorboard_log start_time "
+    "_total_timesteps _logger _custom_logger _vec_normalize_env _feed _arrived _callback _flight _collectors",
+    # These are emptied for each rollout.
+    "stable_baselines3.common.buffers.RolloutBuffer": "observations actions rewards returns episode_starts values "
+    "log_probs advantages pos full generator_ready action_masks hidden_states_pi cell_states_pi hidden_states_vf "
+    "cell_states_vf",
+}
 
 
 def is_tensor(value: object) -> bool:
@@ -49,13 +72,22 @@ def is_view(value: np.ndarray) -> bool:
 
 @functools.lru_cache(4096)
 def saved_names(kind: type) -> dict[str, str | None]:
-    return {name: saved for base in kind.__mro__[::-1] for name, saved in vars(base).get(SAVED_AS, {}).items()}
+    """The attributes that are saved under another name, or not at all."""
+    names: dict[str, str | None] = {}
+    for base in kind.__mro__[::-1]:
+        names |= dict.fromkeys(_NOT_STATE.get(f"{module_of(base)}.{base.__name__}", "").split())
+        names |= vars(base).get(SAVED_AS, {})
+    return names
 
 
 def read(value: Any) -> Contents:
     """Return the contents of a fillable object. Nothing is copied deeply."""
     if isinstance(value, type):
         return {name: each for name, each in vars(value).items() if _is_class_state(name, each)}
+    if isinstance(value, types.ModuleType):
+        return _globals_of(vars(value))
+    if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+        return _position_of(value)
     if type(value) is types.FunctionType:
         cells: Contents = {f"<{name}>": cell for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ())}
         defaults: Contents = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
@@ -71,6 +103,19 @@ def read(value: Any) -> Contents:
         fields = ((name, getattr(value, name, None)) for name in dir(value) if not name.startswith("_"))
         return {name: field for name, field in fields if isinstance(field, kinds) or name == "opt"}
     return {**_elements(value), **_attributes(value)}
+
+
+def _globals_of(variables: dict[str, Any]) -> Contents:
+    hidden = getattr(variables["get_ipython"](), "user_ns_hidden", ()) if "get_ipython" in variables else ()
+    return {name: each for name, each in list(variables.items()) if not (name.startswith("__") or name in hidden)}
+
+
+def _position_of(file: Any) -> Contents:
+    """How far a file that is only read has been read."""
+    with suppress(OSError, ValueError):  # it is closed, or is being iterated over
+        if file.readable() and file.seekable() and not file.writable() and file.fileno() > 2:
+            return {STATE: file.tell()}
+    return {}
 
 
 def _is_class_state(name: str, attribute: object) -> bool:
@@ -92,7 +137,9 @@ def _cache_contents(function: Any) -> Contents:
 def _elements(value: Any) -> Contents:
     if isinstance(value, dict):
         items = list(value.items())
-        return {(key,): item for key, item in items} if all(map(is_plain_key, value)) else {ITEMS: tuple(items)}
+        if not all(map(is_plain_key, value)):
+            return {ITEMS: tuple(items)}
+        return {(key,): item for key, item in items if key != "__builtins__"}
     if isinstance(value, list | deque | set):
         return {ITEMS: frozenset(value) if isinstance(value, set) else tuple(value)}
     if isinstance(value, np.ndarray):
@@ -156,7 +203,7 @@ def write(target: Any, entry: Entry, value: Any) -> None:
             field[...] = value
     elif isinstance(target, type | types.FunctionType | types.CellType) or is_tensor(target) or is_mujoco(target):
         setattr(target, entry, value)
-    elif (name := _attribute_of(type(target), entry)) != entry or name in slots_of(target.__class__):
+    elif (name := _attribute_of(type(target), entry)) in saved_names(target.__class__) | slots_of(target.__class__):
         object.__setattr__(target, name, value)
     else:
         vars(target)[entry] = value
@@ -194,6 +241,8 @@ def _write_state(target: Any, state: Any) -> None:
         target.truncate()
         target.write(state[0])
         target.seek(state[1])
+    elif isinstance(target, io.IOBase):
+        target.seek(state)
     elif isinstance(target, np.random.BitGenerator):
         target.state = state
     elif isinstance(target, np.random.SeedSequence):
@@ -240,3 +289,26 @@ def code_in(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from code_in(constant)
+
+
+def global_generators() -> dict[str, Any]:
+    """The states of Python's and NumPy's, and of torch's if that is imported."""
+    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state()}
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state().numpy()
+        states["cuda"] = (
+            [each.numpy() for each in torch.cuda.get_rng_state_all()] if torch.cuda.is_initialized() else []
+        )
+    return states
+
+
+def set_global_generators(states: dict[str, Any]) -> None:
+    random.setstate(states["random"])
+    np.random.set_state(states["numpy"])
+    if "torch" in states:
+        torch = importlib.import_module("torch")
+        torch.set_rng_state(torch.as_tensor(states["torch"]).clone())
+        if states["cuda"] and torch.cuda.is_available():
+            torch.cuda.set_rng_state_all(
+                [torch.as_tensor(each) for each in states["cuda"][: torch.cuda.device_count()]]
+            )

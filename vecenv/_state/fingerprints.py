@@ -91,7 +91,7 @@ class Fingerprinter:
         if kind is Kind.COMPOUND:
             return self._of_parts(label, contents.parts_of(value), ordered=not isinstance(value, frozenset))
         if kind is Kind.OPAQUE:
-            return self._of_opaque(value)
+            return self.of_opaque(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return _of_array(value)
         if contents.is_tensor(value):
@@ -105,7 +105,8 @@ class Fingerprinter:
         found = [self._of(part) for part in parts]
         return _joined(label, found if ordered else sorted(found))
 
-    def _of_opaque(self, value: Any) -> Fingerprint:
+    def of_opaque(self, value: Any) -> Fingerprint:
+        """Of its contents, even if it has a path."""
         label = type(value).__qualname__
         if isinstance(value, types.GeneratorType):  # it cannot be saved, but one can tell whether it has moved on
             frame = value.gi_frame

@@ -79,7 +79,10 @@ def kind_of(value: object) -> Kind:
     if isinstance(value, type):
         return Kind.FILLABLE if is_own_module(module_of(value)) else Kind.CONSTANT
     if type(value) is types.FunctionType:
-        return Kind.FILLABLE if is_own_module(value.__globals__.get("__name__")) else Kind.CONSTANT
+        module = value.__globals__.get("__name__")
+        if package_of(module) == "vecenv" and value.__closure__:
+            return Kind.LOCK  # it shadows a method while something is being timed
+        return Kind.FILLABLE if is_own_module(module) else Kind.CONSTANT
     if type(value) is np.memmap and value.filename is None:
         return Kind.FILLABLE  # a copy of one, which is in memory
     return _kind_of_instances(type(value))  # type: ignore[arg-type]

@@ -26,7 +26,7 @@ def module_of(kind: object) -> str:
 
 
 @functools.cache
-def _is_own_file(file: str) -> bool:
+def is_own_file(file: str) -> bool:
     path = PurePath(file)
     return "site-packages" not in path.parts and not any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
@@ -37,7 +37,7 @@ def is_own_module(name: str | None) -> bool:
         return True
     module = sys.modules.get(name or "")
     file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return isinstance(file, str) and file.endswith(".py") and package_of(name) not in WELL_KNOWN and _is_own_file(file)
+    return isinstance(file, str) and file.endswith(".py") and package_of(name) not in WELL_KNOWN and is_own_file(file)
 
 
 def own_modules() -> dict[str, ModuleType]:

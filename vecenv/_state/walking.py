@@ -1,8 +1,12 @@
 """The objects that one object holds, and which of them are a library's connection to the outside."""
 
+import pickle
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from vecenv._state import contents
 from vecenv._state.kinds import CONTAINERS, PLAIN, Kind, kind_of
@@ -10,6 +14,8 @@ from vecenv._state.modules import is_own_module, loaded_classes, module_of, pack
 
 #: The elements of a longer container count as its value, and are not looked at one by one.
 MAX_ELEMENTS = 2000
+#: An array of more bytes counts as large.
+LARGE_BYTES = 2**14
 _HOLDERS = "gymnasium.Env", "torch.nn.Module", "argparse.Namespace", "types.SimpleNamespace", "collections.UserDict"
 _SCAN_LIMIT = 2000
 
@@ -34,6 +40,31 @@ def _unpacked(path: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield from _unpacked(f"{path}[{position}]", part)
     elif kind is not Kind.CONSTANT:
         yield path, value
+
+
+def arrays_in(opaque: object) -> list[np.ndarray]:
+    """The large arrays that hold its data, as a table's do. A view of one then needs no copy of the data."""
+    first, second = _ArrayFinder(opaque).found, _ArrayFinder(opaque).found
+    return [array for key, array in first.items() if key in second]  # the others are made anew for each pickle
+
+
+class _ArrayFinder(pickle.Pickler):
+    def __init__(self, root: object) -> None:
+        super().__init__(self, 5)
+        self.found: dict[int, np.ndarray] = {}
+        self._root = root
+        with suppress(Exception):  # whatever a library raises to say that it has no pickle
+            self.dump(root)
+
+    def write(self, data: bytes) -> None:
+        pass
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is np.ndarray:
+            whole: Any = value.base if contents.is_view(value) else value
+            self.found |= {id(whole): whole} if whole.nbytes > LARGE_BYTES and not whole.dtype.hasobject else {}
+            return 0
+        return 0 if value is not self._root and is_own_module(module_of(type(value))) else None
 
 
 def is_library_object(value: object) -> bool:

@@ -1,12 +1,14 @@
 """Counts the frames beneath a frame skip."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 
 
 class _FrameMeter(gym.Wrapper):
     """Sits directly on the base environment, so that no skip lies beneath it but ALE's own."""
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_ale": None}
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -29,6 +31,8 @@ class CountFrames(gym.Wrapper):
     Apply it outside the frame skip. A skip that an episode's end cuts short counts as what it ran, and
     frames that wrappers run during a reset, such as Atari's no-ops, count with the next step.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_meter": "meter"}
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)

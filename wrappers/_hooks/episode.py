@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 
@@ -107,6 +107,8 @@ class EpisodeTracker:
 
 class HookedEnv(gym.Wrapper):
     """Runs hooks beside the environment."""
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_tracker": "tracker"}
 
     def __init__(self, env: gym.Env, tracker: EpisodeTracker) -> None:
         super().__init__(env)

@@ -1,6 +1,6 @@
 """The callback that says where a run's time goes, and what would gain most."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.callbacks import BaseCallback
@@ -25,6 +25,8 @@ class TimeBreakdown(BaseCallback):
     """
 
     __slots__ = ("_watch",)  # it belongs to one process, and is no part of a saved run
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = dict.fromkeys(["_watch"])
 
     def __init__(self) -> None:
         super().__init__()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -25,6 +25,8 @@ class VecEpisodeHooks(Layer):
     :param log_dir: the run's folder, which hooks get as `episode.log_dir`.
     :param in_evaluation: what hooks get as `episode.in_evaluation`.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_trackers": "trackers", "_actions": "latest_actions"}
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -65,6 +65,8 @@ class RecordEpisodes(EpisodeHook):
     """
 
     beside_env = True
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = dict.fromkeys(["_when", "_format", "_fps", "_writer", "_path"])
 
     def __init__(
         self, when: int | Callable[[Episode], bool] = 1, *, format: str = "mp4", fps: float | None = None

@@ -87,7 +87,7 @@ def test_a_zoo_folder_is_read_whole(zoo, tmp_path):
     assert_same(model.policy.parameters_to_vector(), zoo.policy.parameters_to_vector())
     assert model.replay_buffer.pos == zoo.replay_buffer.pos > 0
     shutil.move(tmp_path / "Env-v0.zip", tmp_path / "Env-v0 (1).zip")
-    with pytest.warns(UserWarning, match="vecnormalize.pkl may be its own"):
+    with pytest.raises(ValueError, match="vecnormalize.pkl may be its own"):
         load_policy("sac", tmp_path / "Env-v0 (1).zip")
 
 

@@ -59,12 +59,14 @@ class KillAt(BaseCallback):
         return True
 
 
-def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_freq=30):
+def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_freq=30, **options):
     for step in stops:
         with pytest.raises(Killed), closing((model := make()).env):
-            resumable_learn(model, total, folder, save_freq=save_freq, callback=[*callbacks(model), KillAt(step)])
+            resumable_learn(
+                model, total, folder, save_freq=save_freq, callback=[*callbacks(model), KillAt(step)], **options
+            )
     with closing((model := make()).env):
-        return resumable_learn(model, total, folder, save_freq=save_freq, callback=callbacks(model))
+        return resumable_learn(model, total, folder, save_freq=save_freq, callback=callbacks(model), **options)
 
 
 def assert_goes_on_as_unbroken(resumed, unbroken):

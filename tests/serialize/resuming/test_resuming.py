@@ -1,6 +1,7 @@
 """A run that is killed and started again ends with the weights of one that never was."""
 
 import csv
+import ctypes
 import os
 import random
 import shutil
@@ -85,8 +86,9 @@ def test_logs_and_the_best_score_go_on(tmp_path):
     assert outcome("broken", [70, 140]) == expected
 
 
-class _Unrepeatable(envs.Counter):
+class _Unrepeatable(envs.DataWalk):
     def observe(self):
+        self.simulator = ctypes.pointer(ctypes.c_int())
         return np.float32([*os.urandom(3)]) / 3
 
 
@@ -99,16 +101,20 @@ def _one_cartpole():
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make", "cause", "ignore"),
     [
-        (lambda: vecenv.A2C("MlpPolicy", _Unrepeatable(7), seed=0), "could not be brought back"),
-        (lambda: sb3.A2C("MlpPolicy", _on_supersuit()), "could not be brought back"),
-        (lambda: AsyncSAC("MlpPolicy", vecenv.make_vec_env("Pendulum-v1", 2), learning_starts=90), "cannot go back"),
+        (lambda: vecenv.A2C("MlpPolicy", _Unrepeatable(np.eye(3), 7), seed=0), "could not be brought back", []),
+        (lambda: sb3.A2C("MlpPolicy", _on_supersuit()), "could not be brought back", ["env"]),
+        (
+            lambda: AsyncSAC("MlpPolicy", vecenv.make_vec_env("Pendulum-v1", 2), learning_starts=90),
+            "cannot go back",
+            [],
+        ),
     ],
 )
-def test_what_cannot_be_brought_back_gets_new_episodes(make, cause, tmp_path):
+def test_what_cannot_be_brought_back_gets_new_episodes(make, cause, ignore, tmp_path):
     with pytest.warns(UserWarning, match=f"{cause}.*new episodes") as caught:
-        assert stop_and_go(make, 100, tmp_path, [50]).num_timesteps == 100
+        assert stop_and_go(make, 100, tmp_path, [50], ignore=ignore).num_timesteps == 100
     assert sum("new episodes" in str(each.message) for each in caught) == 1
 
 

@@ -93,7 +93,7 @@ def test_other_arguments_and_other_data_are_named(tmp_path):
         run("a", np.zeros((9999, 3)), length=4.0)
     with pytest.raises(ValueError, match=r"env_kwargs\['length'\] was 4 and is now its default"):
         run("a", np.zeros((9999, 3)))
-    with pytest.warns(UserWarning, match="DataWalk.data has other contents in environment 0"):
+    with pytest.raises(ValueError, match="differ in DataWalk.data"):
         run("a", np.eye(9999, 3), length=4)
 
 
@@ -115,7 +115,7 @@ def test_a_data_file_may_move_but_not_change(tmp_path):
         warnings.simplefilter("error")
         run(str(tmp_path / "b/data.csv"))
     (tmp_path / "b/data.csv").write_text("22")
-    with pytest.warns(UserWarning, match="the file in Reading.path"):
+    with pytest.raises(ValueError, match="differ in Reading.path"):
         run(tmp_path / "b/data.csv")
 
 

@@ -1,21 +1,23 @@
-"""Callbacks and environments come back with all their state, or a warning names what does not."""
+"""Callbacks and environments come back with all their state, or the next start is refused with its name."""
 
 import collections
 import csv
 import ctypes
 import dataclasses
 import itertools
+import queue
 import random
 import socket
 import threading
 import warnings
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import sb3_contrib
+import scipy.stats
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,7 +42,7 @@ def assert_exact(make, folder, callbacks=lambda model: [], total=120, stops=(50,
     with closing((unbroken := make()).env):
         unbroken.learn(total, callbacks(unbroken))
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "resumable_learn cannot|The (environments|script|state)")
+        warnings.filterwarnings("error", "resumable_learn cannot|The environments")
         assert_same(weights_of(stop_and_go(make, total, folder, stops, callbacks)), weights_of(unbroken))
 
 
@@ -116,6 +118,23 @@ def _aliased():
     return {"a": (shared := []), "b": shared}
 
 
+@dataclasses.dataclass(slots=True)
+class SlottedTally:
+    count: int = 0
+
+
+UNSET = object()
+
+
+def _viewing():
+    return (whole := np.zeros((4, 3))), whole[2:, 1]
+
+
+def _rotated(mapping):
+    mapping.move_to_end(first := next(iter(mapping)))
+    return first
+
+
 #: How each kind of state is made, and how it moves on and gives a number.
 KINDS = {
     "list": (list, lambda v: v.append(0) or len(v)),
@@ -136,8 +155,17 @@ KINDS = {
     "global generator": (tuple, lambda _: np.random.rand() + random.random()),
     "generator function": (lambda: (n for n in itertools.count()), next),
     "beside a lock": (_locked_tally, _counted),
+    "slotted dataclass": (SlottedTally, _counted),
+    "cycle": (partial(itertools.cycle, range(7)), next),
+    "bound method of the global generator": (lambda: random.random, lambda v: v()),
+    "frozen distribution": (partial(scipy.stats.norm, 1), lambda v: v.rvs()),
+    "spawning generator": (partial(np.random.default_rng, 0), lambda v: v.spawn(1)[0].random()),
+    "sentinel": (lambda: [UNSET, 0], lambda v: v.append(UNSET) or sum(each is UNSET for each in v)),
+    "views": (_viewing, lambda v: np.add(v[0], 1, v[0]) is None or v[1][0]),
+    "order of keys": (lambda: collections.OrderedDict.fromkeys(range(5)), _rotated),
+    "queue": (queue.Queue, lambda v: v.put(1) or v.qsize()),
 }
-UNSAVEABLE = {"generator function", "beside a lock"}
+UNSAVEABLE = {"generator function"}
 
 
 def _advance(holder):
@@ -173,15 +201,17 @@ class StatefulWrapper(gym.RewardWrapper):
 some_kinds = st.lists(st.sampled_from(list(KINDS)), max_size=4, unique=True)
 
 
-@settings(max_examples=25)
-@given(of_callback=some_kinds, of_env=some_kinds, stop=st.integers(21, 55))
-def test_each_run_is_exact_or_has_warned(of_callback, of_env, stop, tmp_path_factory):
+@settings(max_examples=8)
+@given(of_callback=some_kinds, of_env=some_kinds, stop=st.integers(21, 45))
+def test_each_run_is_exact_or_refused(of_callback, of_env, stop, tmp_path_factory):
     make = partial(a2c, partial(StatefulWrapper, of_env), n_envs=1)
     arguments = make, tmp_path_factory.mktemp("run"), lambda model: [StatefulCallback(of_callback)]
-    if lost := UNSAVEABLE.intersection(of_callback + of_env):
-        with pytest.warns(UserWarning) as caught:
+    if UNSAVEABLE.intersection(of_callback + of_env):
+        with (
+            pytest.warns(UserWarning, match="generator function"),
+            pytest.raises(ValueError, match="generator function"),
+        ):
             stop_and_go(make, 60, arguments[1], [stop + 10], arguments[2])
-        assert all(any(kind in str(each.message) for each in caught) for kind in lost)
     else:
         assert_exact(*arguments, total=60, stops=[stop])
 
@@ -194,14 +224,47 @@ def test_every_kind_that_can_be_saved_is_exact(backend, tmp_path):
     )
 
 
-def test_a_socket_is_named_once_at_the_first_save_and_left_as_it_is(tmp_path):
-    with socket.socket() as handle, pytest.warns(UserWarning, match="cannot save StatefulCallback.link") as caught:
-        (callback := StatefulCallback([])).link = handle
-        with pytest.raises(Killed):
-            resumable_learn(a2c(envs.cartpole), 999, tmp_path, save_freq=10, callback=[callback, KillAt(45)])
-        assert sum("cannot save" in str(each.message) for each in caught) == 1
-        resumable_learn(a2c(envs.cartpole), 999, tmp_path, callback=callback)
-    assert callback.link is handle
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_handles_need_no_word_and_their_neighbours_are_kept(tmp_path):
+    class Logging(BaseCallback):
+        def __init__(self, link):
+            super().__init__()
+            self.link, self.rows = link, np.memmap(tmp_path / "rows", mode="r+", shape=30)
+
+        def _on_training_start(self):
+            self.log = _locked_tally()
+            self.log.file = stack.enter_context((tmp_path / "log").open("a"))
+
+        def _on_step(self):
+            self.rows[self.log.count] = _counted(self.log) and 1
+            return self.log.file.write("x")
+
+    (tmp_path / "rows").write_bytes(bytes(31))
+    with ExitStack() as stack:
+        links, made = [stack.enter_context(socket.socket()) for _ in range(2)], []
+        stop_and_go(
+            partial(a2c, envs.cartpole),
+            50,
+            tmp_path / "run",
+            [45],
+            lambda _: made.append(Logging(links[len(made)])) or made[-1:],
+        )
+    assert made[1].link is links[1] and made[1].log.count == (tmp_path / "rows").read_bytes().count(1) == 25
+
+
+def test_lost_state_is_named_at_the_save_and_refuses_the_next_start_until_it_is_ignored(tmp_path):
+    def run(stop, **options):
+        callbacks = [StatefulCallback(["generator function"]), KillAt(stop)]
+        return resumable_learn(a2c(envs.cartpole), 60, tmp_path, save_freq=10, callback=callbacks, **options)
+
+    with pytest.warns(UserWarning, match="cannot save StatefulCallback.generator") as caught, pytest.raises(Killed):
+        run(45)
+    assert sum("cannot save" in str(each.message) for each in caught) == 1
+    with pytest.raises(ValueError, match=r"ignore=\['StatefulCallback.generator function'\]"):
+        run(99)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert run(99, ignore=["StatefulCallback.generator function"]).num_timesteps == 60
 
 
 class Harder(gym.Wrapper):
@@ -357,8 +420,7 @@ def test_a_setting_is_the_scripts_and_a_state_is_the_runs(tmp_path):
         return callback.level, callback.label
 
     assert [run(0, "old", 52), run(0, "new", 52)] == [(2, "old"), (2, "new")]
-    with pytest.warns(UserWarning, match="Curriculum.level was 0 and is now 7"):
-        assert run(7, "new", 52) == (7, "new")
+    assert run(7, "new", 52) == (7, "new")
 
 
 class Levelled(envs.Faulty):

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -26,6 +26,12 @@ class NativeVecEnv(CheckedVecEnv):
     :param envs: the batched environments. They are closed with this object.
     :raises ValueError: if they reset one step late, and cannot reset some environments alone.
     """
+
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {
+        "_returns": "episode_returns",
+        "_lengths": "episode_lengths",
+        "_started": "started",
+    } | dict.fromkeys(["_engine", "_everyone", "_writers", "_in_flight", "_queued", "_description", "t_start"])
 
     def __init__(self, envs: gym.vector.VectorEnv) -> None:
         self._engine = engine = envs if isinstance(envs, Engine) else engine_for(envs)

@@ -1,0 +1,66 @@
+"""Goes on with a run in checkpoint format 3."""
+
+import weakref
+from typing import Any
+
+from vecenv._state import contents, format3
+from vecenv._state.fingerprints import Fingerprinter
+from vecenv._state.members import members_of
+from vecenv._state.processes import call
+from vecenv.serialize._resuming.state import RunState, roots_in, weights_of
+from vecenv.serialize._resuming.vector_envs import beside, local_envs, remote_processes
+from vecenv.wrappers._layer import chain
+
+
+class OldState:
+    """Finds the objects that `saved` names among those that the script has built. Raises if the task is another."""
+
+    def __init__(self, model: Any, state: RunState, saved: format3.Saved, afterwards: format3.Saved | None) -> None:
+        self._state, self._saved = state, saved
+        owners = {"model": model, "model.rollout_buffer": vars(model).get("rollout_buffer"), **state.callbacks}
+        live = {**weights_of(model), "logger": vars(model).get("_logger")}
+        live |= {f"weak reference to model.policy.{k}": weakref.ref(v) for k, v in model.policy.named_parameters()}
+        members: dict[str, object] = {}
+        for name, venv in state.venvs.items():
+            owners |= roots_in(name, venv)
+            live[f"backend of {name}"] = chain(venv)[0]
+            for index, env in enumerate(local_envs(venv)):
+                members |= {
+                    f"{name}[{index}] member {n}": each for n, each in enumerate(members_of(env) if env else ())
+                }
+        owners = {name: owner for name, owner in owners.items() if owner is not None}
+        of_the_run = {f"the run's {name}": each for name, each in {**live, **owners, "policy": model.policy}.items()}
+        self._objects = format3.objects_of(afterwards or saved, owners, live | members | of_the_run)
+        self._envs = [
+            (name, venv, index, each)
+            for name, venv in state.venvs.items()
+            if len(states := saved["envs"].get(name, ())) == len(local_envs(venv))
+            for index, each in enumerate(states)
+        ]
+        other = []
+        for _, venv, index, each in self._envs:
+            other += beside(venv, index, format3.find_environment, each, of_the_run if local_envs(venv)[index] else {})
+        state.refuse_other_tasks(other)
+
+    def restore(self, saved: format3.Saved, with_envs: bool) -> tuple[bool, dict[Any, Any]]:
+        """Return whether every training environment is back where it was, and the extras."""
+        state, back = self._state, dict[tuple[str, int], bool]()
+        for may_replay in (True, False) if with_envs else ():  # repeating an episode changes what is shared
+            state.keeper.revert()
+            for venv in state.venvs.values():
+                for indices in remote_processes(venv):
+                    beside(venv, indices[0], call, "revert")
+            extras = format3.restore(saved, self._objects, [], state.ignore)
+            sendable = [None if any(Fingerprinter()(each)[1:]) else each for each in extras["shared"]]
+            for name, venv, index, each in self._envs:
+                shared = extras["shared"] if local_envs(venv)[index] else sendable
+                found = beside(venv, index, format3.restore_environment, each, shared, may_replay)
+                back[name, index] = back.get((name, index), True) and found
+        if not with_envs:
+            extras = format3.restore(saved, self._objects, [], state.ignore)
+        for name, venv in state.venvs.items():
+            if with_envs and extras.get(f"reset_infos of {name}"):
+                chain(venv)[0].reset_infos = extras[f"reset_infos of {name}"]
+        contents.set_global_generators(saved["generators"])
+        training = [found for (name, _), found in back.items() if name == "env"]
+        return bool(training) and all(training), extras

@@ -1,0 +1,238 @@
+"""Projects of several modules, run as programs: all that the run changed comes back, and nothing else is kept."""
+
+import sqlite3
+from functools import partial
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import vecenv
+from tests import envs
+from tests.conftest import linux_only
+from tests.oracle import assert_same, run_script, weights_of
+from tests.serialize.resuming.scripts import KillAt, Killed, stop_and_go
+from tests.serialize.resuming.test_whole_state import a2c
+from vecenv._state import contents
+from vecenv.serialize import resumable_learn
+
+#: What a module defines, and an expression that moves it on and gives a number. `m` is that module.
+PLACES = {
+    "global": ("level = 0", "setattr(m, 'level', m.level + 1) or m.level"),
+    "staticmethod": (
+        "n = 0\nclass A:\n @staticmethod\n def go():\n  global n\n  n += 1\n  return n",
+        "m.A.go()",
+    ),
+    "property": ("p = 0\nclass B:\n @property\n def x(self):\n  global p\n  p += 1\n  return p", "m.B().x"),
+    "cached function": (
+        "import functools\nloads = 0\n@functools.cache\ndef load(k):\n global loads\n loads += 1\n return k",
+        "m.load(m.loads % 5) + m.loads",
+    ),
+    "class attribute": ("class C:\n made = 0\n def __init__(self):\n  C.made += 1", "m.C().made"),
+    "key": (
+        "settings = {'rate': 1, 'count': 0}",
+        "m.settings.update(count=m.settings['count'] + 1) or m.settings['count']",
+    ),
+    "slots": ("class D:\n __slots__ = ('n',)\nd = D()\nd.n = 0", "setattr(m.d, 'n', m.d.n + 1) or m.d.n"),
+    "cycle": ("import itertools\nturn = itertools.cycle(range(7))", "next(m.turn)"),
+    "beside a lock": (
+        "import threading, types\nbox = types.SimpleNamespace(lock=threading.Lock(), n=0)",
+        "setattr(m.box, 'n', m.box.n + 1) or m.box.n",
+    ),
+    "random": ("from random import random", "m.random()"),
+    "spawn": ("import numpy\nrng = numpy.random.default_rng(0)", "m.rng.spawn(1)[0].random()"),
+    "sentinel": ("UNSET = object()\nseen = []", "m.seen.append(m.UNSET) or sum(each is m.UNSET for each in m.seen)"),
+    "views": ("import numpy\nwhole = numpy.zeros(9)\npart = whole[3:]", "m.whole.__iadd__(1) is None or m.part[0]"),
+    "default argument": ("def tick(seen=[]):\n seen.append(0)\n return len(seen)", "m.tick()"),
+    "generator function": ("def count():\n yield from range(9999)\nnumbers = count()", "next(m.numbers)"),
+}
+SCRIPT = """
+import hashlib, importlib, os, warnings
+import numpy as np, vecenv
+from stable_baselines3.common.callbacks import BaseCallback
+from vecenv.serialize import resumable_learn
+import task
+
+class Steering(BaseCallback):
+    def _on_step(self):
+        import config as m
+        self.locals["rewards"] += np.sin(np.float64([0, {of_callback}])).sum()
+        return self.num_timesteps != int(sys.argv[1]) or os._exit(7)
+
+model = vecenv.A2C("MlpPolicy", vecenv.make_vec_env(task.Task, 2, vec_env_cls=vecenv.{backend}), seed=0)
+if sys.argv[1] == "-1":
+    model.learn(60, Steering())
+else:
+    resumable_learn(model, 60, "run", save_freq=10, callback=Steering())
+print(hashlib.sha256(model.policy.parameters_to_vector()).hexdigest())
+"""
+TASK = """
+import numpy as np
+import world as m
+from tests.envs import DataWalk
+
+class Task(DataWalk):
+    def __init__(self):
+        super().__init__(np.eye(3))
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + np.sin(np.float64([0, {of_env}])).sum(), *rest
+"""
+PLAIN = [name for name in PLACES if name != "generator function"]
+places = st.lists(st.sampled_from(list(PLACES)), max_size=5, unique=True)
+
+
+def check_project(of_callback, of_env, backend, stop, folder):
+    for module, chosen in (("config", of_callback), ("world", of_env)):
+        (folder / f"{module}.py").write_text("\n".join(PLACES[name][0] for name in chosen))
+    uses = [", ".join(PLACES[name][1] for name in chosen) for chosen in (of_callback, of_env)]
+    (folder / "task.py").write_text(TASK.format(of_env=uses[1]))
+    code = SCRIPT.format(of_callback=uses[0], backend=backend)
+    killed, resumed = (run_script(folder, code, step, check=False) for step in (2 * stop, 0))
+    assert killed.returncode == 7, killed.stderr
+    if "generator function" in of_callback + of_env:
+        assert "cannot save" in killed.stderr and ".numbers" in resumed.stderr and not resumed.stdout
+    else:
+        assert (resumed.stdout, resumed.stderr) == (run_script(folder, code, -1).stdout, "")
+
+
+@linux_only
+@pytest.mark.parametrize("backend", ["DummyVecEnv", "SubprocVecEnv"])
+def test_every_place_that_holds_plain_data_is_exact(backend, tmp_path):
+    check_project(PLAIN, PLAIN, backend, 23, tmp_path)
+
+
+@linux_only
+@pytest.mark.extended
+@settings(max_examples=12)
+@given(places, places, st.sampled_from(["DummyVecEnv", "SubprocVecEnv"]), st.integers(11, 29))
+@example([], ["generator function"], "SubprocVecEnv", 12)
+def test_a_drawn_project_is_exact_or_refused_by_name(tmp_path_factory, of_callback, of_env, backend, stop):
+    check_project(of_callback, of_env, backend, stop, tmp_path_factory.mktemp("project"))
+
+
+def test_the_folder_holds_only_what_the_run_changed(tmp_path):
+    code = """
+        import argparse, os, numpy as np, pandas, vecenv
+        from tests.envs import DataWalk
+        from vecenv.serialize import resumable_learn
+        os.environ["KEY"] = WEBHOOK = "secret-" + sys.argv[1]
+        args, options = argparse.Namespace(token=WEBHOOK), {"launch": WEBHOOK, "calls": 0}
+        table = pandas.DataFrame(np.random.default_rng(0).random((50_000, 3)))
+        class Market(DataWalk):
+            def observe(self):
+                self.window, self.source = self.data.to_numpy()[self.row :], self.data
+                return np.float32(self.data.iloc[self.row])
+        def note(variables, _):
+            options["calls"] += bool(WEBHOOK and args.token and os.environ["KEY"])
+            return True
+        model = vecenv.A2C("MlpPolicy", vecenv.make_vec_env(Market, 8, env_kwargs={"data": table}))
+        resumable_learn(model, 40 * int(sys.argv[1]), "run", callback=note)
+        print(options, args.token)
+    """
+    run_script(tmp_path, code, 1)
+    result = run_script(tmp_path, code, 2)
+    assert (result.stdout, result.stderr) == ("{'launch': 'secret-2', 'calls': 10} secret-2\n", "")
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
+    assert b"secret" not in stored and len(stored) < 500_000
+
+
+@pytest.mark.parametrize("backend", ["DummyVecEnv", "SubprocVecEnv"])
+def test_another_task_is_refused_for_a_finished_run_too(backend, tmp_path):
+    (tmp_path / "config.py").write_text("SCALE, UNUSED = 1, 0")
+    code = f"""
+        import os, numpy as np, config, vecenv
+        from tests.envs import DataWalk
+        from vecenv.serialize import resumable_learn
+        config.SCALE, config.UNUSED = int(sys.argv[1]), os.getpid()
+        class Task(DataWalk):
+            def __init__(self, port):
+                super().__init__(np.eye(3))
+                self.port = port
+            def step(self, action):
+                return self.observe(), config.SCALE, False, False, {{}}
+        venv = vecenv.make_vec_env(Task, env_kwargs={{"port": os.getpid()}}, vec_env_cls=vecenv.{backend})
+        resumable_learn(vecenv.A2C("MlpPolicy", venv), 10, "run", ignore=sys.argv[2:])
+    """
+    run_script(tmp_path, code, 1)
+    assert "env_kwargs['port'] was" in run_script(tmp_path, code, 1, check=False).stderr
+    assert "differ in config.SCALE. If that" in run_script(tmp_path, code, 2, "Task.port", check=False).stderr
+    assert run_script(tmp_path, code, 1, "Task.port").stderr == ""
+
+
+class Recording(envs.DataWalk):
+    """Writes each step to a database, and commits at each reset."""
+
+    def __init__(self, path):
+        super().__init__(np.eye(3), 7)
+        self.database = sqlite3.connect(path)
+        self.database.execute("create table if not exists steps (t)")
+
+    def reset(self, **kwargs):
+        self.database.commit()
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        self.database.execute("insert into steps values (?)", [self.t])
+        return super().step(action)
+
+    def close(self):
+        self.database.close()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_save_takes_no_hidden_step(tmp_path):
+    def make(name):
+        return a2c(partial(Recording, tmp_path / name), n_envs=1)
+
+    whole = resumable_learn(make("whole"), 40, tmp_path / "first", save_freq=5)
+    assert whole.env.envs[0].database.execute("select count(*) from steps").fetchone() == (40,)
+    assert_same(weights_of(stop_and_go(partial(make, "broken"), 40, tmp_path / "second", [33])), weights_of(whole))
+
+
+class Holder(envs.DataWalk):
+    def __init__(self):
+        super().__init__(np.eye(3))
+        self.env = envs.DataWalk(np.arange(99.0).reshape(33, 3) / 99)
+
+    def observe(self):
+        return self.env.observe()
+
+
+def test_a_simulator_in_the_attribute_env_is_kept(tmp_path):
+    assert_same(weights_of(stop_and_go(partial(a2c, Holder), 60, tmp_path, [45])), weights_of(a2c(Holder).learn(60)))
+
+
+def test_a_known_environment_goes_on_on_another_backend_and_the_users_own_is_refused(tmp_path):
+    def go_on(env_fn, folder):
+        with pytest.raises(Killed):
+            resumable_learn(a2c(env_fn), 60, folder, save_freq=10, callback=KillAt(45))
+        with vecenv.SubprocVecEnv([env_fn] * 2) as venv:
+            return resumable_learn(a2c(env_fn, lambda _: venv), 60, folder)
+
+    assert_same(weights_of(go_on(envs.pendulum, tmp_path / "a")), weights_of(a2c(envs.pendulum).learn(60)))
+    with pytest.raises(ValueError, match=r"env\[0\] ran on another backend"):
+        go_on(partial(envs.DataWalk, np.eye(3)), tmp_path / "b")
+
+
+@linux_only
+def test_a_backend_that_hides_the_environments_is_refused_at_the_first_call(tmp_path):
+    venv = sb3.common.vec_env.SubprocVecEnv([envs.cartpole], "fork")
+    with pytest.raises(ValueError, match="cannot be reached.*vecenv.SubprocVecEnv"):
+        resumable_learn(sb3.A2C("MlpPolicy", venv), 10, tmp_path)
+    venv.close()
+
+
+def test_no_private_name_of_vecenvs_own_objects_is_saved(tmp_path):
+    from vecenv.wrappers import CountFrames, EpisodeHook, TimeBreakdown, VecEpisodeHooks
+
+    bare = vecenv.make_vec_env("Pendulum-v1", wrapper_class=CountFrames, vec_env_kwargs={"on_failure": "restart"})
+    venv = vecenv.VecFrameStack(vecenv.VecNormalize(vecenv.VecFlattenSpaces(VecEpisodeHooks(bare, [EpisodeHook()]))), 2)
+    resumable_learn(vecenv.SAC("MlpPolicy", venv, buffer_size=9), 4, tmp_path, callback=(timer := TimeBreakdown()))
+    assert b"_replay_view" not in (saved := (tmp_path / "progress.pkl").read_bytes()) and b"_hooks" not in saved
+    of_sb3 = {"_seeds", "_options", "_action_space", "_observation_space", "_metadata"}
+    for each in (timer, bare, bare._scheduler.restarts, bare.envs[0], *vecenv.wrappers._layer.chain(venv)):
+        assert {name for name in contents.read(each) if name.startswith("_")} <= of_sb3, each

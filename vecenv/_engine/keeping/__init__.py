@@ -1,1 +1,0 @@
-"""Saves the state of live objects, environments among them, and puts it back into those of a later process."""

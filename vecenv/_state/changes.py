@@ -1,0 +1,252 @@
+"""What a run has changed of what the script built: finding it, saving it, and making the same changes later."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from operator import is_
+from types import GeneratorType
+from typing import Any, NamedTuple, TypedDict
+
+from vecenv._state import contents, pickles
+from vecenv._state.contents import ITEMS, STATE, Entry
+from vecenv._state.fingerprints import Fingerprint
+from vecenv._state.inventory import Built, Inventory, NotCopied, is_listed, label_of
+from vecenv._state.kinds import Kind, kind_of
+from vecenv._state.modules import loaded_classes
+from vecenv._state.walking import MAX_ELEMENTS, children, is_client
+
+# How an entry has changed. The order of a dict's keys counts as a further entry.
+SET, DELETED, APPENDED, ORDERED = "set", "deleted", "appended", "ordered"
+_ORDER = "[order]"
+_NEW_HANDLE = "handle at "
+
+
+class Change(NamedTuple):
+    built: Built
+    entry: Entry
+    how: str
+    value: Any = None
+    fingerprint: Fingerprint = Fingerprint(b"")
+
+    @property
+    def label(self) -> str:
+        return label_of(self.built.path + ("" if self.entry == _ORDER else contents.spelled(self.entry)))
+
+    @property
+    def is_handle(self) -> bool:
+        """A file or a lock stays as each launch makes it."""
+        return self.fingerprint.has_handle and _is_handle(self.value)
+
+
+class Section(TypedDict):
+    """Plain data, as a run's folder holds it; see docs/formats.md."""
+
+    #: For each object that changed: its path, its class's name, its root, and whether the state must find its place.
+    targets: list[tuple[str, str, str, bool]]
+    #: The paths of the objects that the values refer to, each with its root.
+    references: dict[str, str]
+    values: bytes
+
+
+def _is_handle(value: object) -> bool:
+    return kind_of(value) in (Kind.HANDLE, Kind.LOCK) or is_client(value)
+
+
+class Findings(NamedTuple):
+    changes: list[Change]
+    #: What may have changed and cannot be saved.
+    unknown: list[Change]
+    #: Opaque objects that have changed, whose holders get new ones.
+    replaced: list[Built]
+
+
+def find_changes(inventory: Inventory, ignore: Collection[str] = ()) -> Findings:
+    found, fingerprint = Findings([], [], []), inventory.fingerprinter()
+    for built in (each for each in inventory.built.values() if each.kind is Kind.OPAQUE):
+        [(_, value, now)] = inventory.entries_of(built, fingerprint)
+        moved_on = now.digest != built.digests[STATE]
+        if now.has_unknown and (moved_on or not isinstance(value, GeneratorType)):
+            found.unknown.append(Change(built, STATE, SET, value, now))
+        elif moved_on and not now.has_handle:
+            found.replaced.append(built)
+    fingerprint = inventory.fingerprinter(found.replaced)
+    for built in (each for each in list(inventory.built.values()) if each.kind in (Kind.FILLABLE, Kind.HANDLE)):
+        for change in _changes_of(built, list(inventory.entries_of(built, fingerprint))):
+            savable = contents.is_writable(change.entry) and not change.fingerprint.has_unknown
+            (found.changes if savable else found.unknown).append(change)
+    for listed in (found.changes, found.unknown):
+        listed[:] = [c for c in listed if not (is_listed(c.label, ignore) or inventory.is_inside_a_client(c.built))]
+    return found
+
+
+def _changes_of(built: Built, entries: list[tuple[Entry, Any, Fingerprint]]) -> Iterator[Change]:
+    names = {entry: None for entry, _, _ in entries}
+    yield from (
+        Change(built, entry, DELETED) for entry in built.digests if entry not in names and entry not in (ITEMS, STATE)
+    )
+    for entry, value, now in entries:
+        if now.digest == built.digests.get(entry):
+            continue
+        before: Any = built.entries.get(entry)
+        grown = entry == ITEMS and isinstance(built.value, list | deque) and before and len(value) > len(before)
+        if grown and len(before) <= MAX_ELEMENTS and all(map(is_, before, value)):
+            yield Change(built, entry, APPENDED, value[len(before) :], now)
+        else:
+            yield Change(built, entry, SET, value, now)
+    keys = [entry for entry in names if isinstance(entry, tuple)]
+    if keys and keys != [key for key in {**built.entries, **names} if key in names and isinstance(key, tuple)]:
+        yield Change(built, _ORDER, ORDERED, keys)
+
+
+def random_weights(inventory: Inventory, roots: Container[str]) -> list[Change]:
+    """A network that the run never trains may still be drawn anew at each launch, so its weights are always saved."""
+    kinds = loaded_classes("torch.nn.Parameter")
+    weights = (each for each in inventory.built.values() if each.kind and issubclass(type(each.value), kinds))
+    return [Change(each, STATE, SET, each.value.detach()) for each in weights if each.root in roots]
+
+
+def _new_handles(inventory: Inventory, changes: Sequence[Change]) -> dict[str, object]:
+    """The handles in objects that were made since the start, by their paths. The next launch makes them too."""
+    found, seen = {}, set[int]()
+    queue = deque(
+        (each.built.path, each.built.value, {each.entry: each.value}) for each in changes if each.fingerprint.has_handle
+    )
+    while queue:
+        path, holder, held = queue.popleft()
+        for end, child in children(holder, held):
+            if id(child) not in seen and not inventory.of(child):
+                seen.add(id(child))
+                if kind_of(child) is Kind.HANDLE or is_client(child):
+                    found[_NEW_HANDLE + path + end] = child
+                elif kind_of(child) is Kind.FILLABLE:
+                    queue.append((path + end, child, contents.read(child)))
+    return found
+
+
+def save(
+    inventory: Inventory, changes: Sequence[Change], replaced: Sequence[Built], extras: Mapping[Any, Any]
+) -> tuple[Section, list[Change]]:
+    """Return the changes and `extras` in one pickle, which has each object once; and those that would not go in."""
+    handles = {id(handle): path for path, handle in _new_handles(inventory, changes).items()}
+    by_value = {id(each.value) for each in replaced}
+    references: dict[str, str] = {}
+
+    def dumps(value: object) -> bytes:
+        references.clear()
+        return pickles.dumps(value, path_of)
+
+    def path_of(value: object) -> str | None:
+        if (built := inventory.of(value)) and id(value) not in by_value:
+            references[built.path] = built.root
+            return built.path
+        return handles.get(id(value))
+
+    def pickled(kept: Sequence[Change]) -> bytes:
+        # An array's own values are its entry, so they must not be taken for a reference to it.
+        values = [
+            each.value.copy() if each.entry == STATE and each.value is each.built.value else each.value for each in kept
+        ]
+        return dumps(
+            ([(each.built.path, each.entry, each.how, value) for each, value in zip(kept, values)], dict(extras))
+        )
+
+    kept, failed = [each for each in changes if not each.is_handle], []
+    try:
+        values = pickled(kept)
+    except Exception:  # whatever an object raises to say that it has no pickle
+        failed = [each for each in kept if not _succeeds(dumps, each.value)]
+        values = pickled(kept := [each for each in kept if not any(each is other for other in failed)])
+    needed = {each.built for each in kept if each.fingerprint.digest}
+    targets = [
+        (
+            each.path,
+            type(each.value).__name__,
+            each.root,
+            any(holder.shared for holder in each.with_holders() if holder.holder),
+        )
+        for each in dict.fromkeys(change.built for change in kept)
+        if each in needed or not contents.is_tensor(each.value)
+    ]
+    return {"targets": targets, "references": references, "values": values}, failed
+
+
+def _succeeds(function: Callable[[object], object], argument: object) -> bool:
+    try:
+        function(argument)
+    except Exception:
+        return False
+    return True
+
+
+def without_a_place(inventory: Inventory, section: Section) -> list[str]:
+    """The labels of what was saved but not built by this script. A whole root that is gone needs no state."""
+    missing = [
+        path for path, root in section["references"].items() if root in inventory.built and path not in inventory.built
+    ]
+    for path, class_name, root, shared in section["targets"]:
+        built = inventory.built.get(path)
+        fits = built is not None and (path == root or type(built.value).__name__ == class_name)
+        if (root in inventory.built or shared) and not fits:
+            missing.append(path)
+    return list(map(label_of, missing))
+
+
+def revert(changes: Sequence[Change]) -> None:
+    """Put these entries back as they were built, unless they now hold a handle."""
+    for change in changes:
+        built, entry = change.built, change.entry
+        if change.how == ORDERED:
+            _order(built.value, [key for key in built.entries if isinstance(key, tuple)])
+        elif change.fingerprint.has_handle or built.entries.get(entry) is NotCopied:
+            continue
+        elif entry in built.entries:
+            contents.write(built.value, entry, built.entries[entry])
+        else:
+            contents.delete(built.value, entry)
+
+
+def _order(mapping: dict[Any, Any], keys: list[tuple[Any]]) -> None:
+    for (key,) in keys:
+        if key in mapping:
+            mapping[key] = mapping.pop(key)
+
+
+def restore(
+    inventory: Inventory, section: Section, present: Sequence[Change], left: Collection[str]
+) -> tuple[dict[Any, Any], set[tuple[str, Entry]]]:
+    """Make the saved changes. Return the extras, and the entries that were set.
+
+    :param present: what this launch has changed so far, among which are its own new handles.
+    :param left: the labels of what is to be left alone.
+    """
+    handles = _new_handles(inventory, present)
+
+    def find(path: str) -> object:
+        if (
+            path.startswith(_NEW_HANDLE)
+            and path not in handles
+            and not is_listed(label_of(path.removeprefix(_NEW_HANDLE)), left)
+        ):
+            raise ValueError(
+                f"The run had opened {label_of(path.removeprefix(_NEW_HANDLE))}, which this launch has not. Open it in "
+                "the constructor or in _on_training_start, or list what holds it in ignore."
+            )
+        return inventory.built[path].value if path in inventory.built else handles.get(path)
+
+    saved, extras = pickles.loads(section["values"], find)
+    written = set()
+    for path, entry, how, value in saved:
+        if not (built := inventory.built.get(path)) or is_listed(label := Change(built, entry, how).label, left):
+            continue
+        written.add((path, entry))
+        try:
+            if how == DELETED:
+                contents.delete(built.value, entry)
+            elif how == ORDERED:
+                _order(built.value, value)
+            else:
+                contents.write(built.value, entry, (*built.entries[entry], *value) if how == APPENDED else value)
+        except ValueError as error:
+            raise ValueError(
+                f"{label} cannot be put back: {error}. Change the script back, or list it in ignore."
+            ) from None
+    return extras, written

@@ -1,0 +1,143 @@
+"""Repeats an environment's current episode, for the state that no attribute shows, such as a Box2D world."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from vecenv._state import contents
+from vecenv._state.contents import ITEMS, STATE, Contents
+from vecenv._state.kinds import Kind, kind_of
+from vecenv._state.members import members_of
+from vecenv._state.modules import loaded_classes
+from vecenv._state.walking import children
+
+#: An episode that is longer is not kept.
+_MAX_STEPS = 200_000
+# At each reset, this many of the nearest objects are noted, less those with more elements than this.
+_MAX_OBJECTS, _MAX_ELEMENTS = 100, 4096
+
+
+class Episode(NamedTuple):
+    #: The arguments of the reset, and the global generators before it.
+    arguments: dict[str, Any]
+    generators: dict[str, Any]
+    actions: list[Any]
+    #: The calls that were made in between, each after so many actions.
+    calls: list[tuple[int, Callable[..., object], tuple[Any, ...]]]
+    #: The observation and the reward that the environment gave last.
+    latest: tuple[Any, ...]
+
+
+class Journal:
+    """Shadows `step` and `reset` on the environment itself: a wrapper would be the target of `set_attr`.
+
+    :param variables: the globals that the environment's code uses, each as its module and its name.
+    :param is_outside: whether an object is part of the run and not of the environment.
+    """
+
+    def __init__(self, env: gym.Env, variables: list[tuple[Any, str]], is_outside: Callable[[object], bool]) -> None:
+        self._env, self._variables, self._is_outside = env, variables, is_outside
+        self._shadowed: dict[str, Any] = {name: vars(env)[name] for name in ("step", "reset") if name in vars(env)}
+        self._step, self._reset = env.step, env.reset
+        self._episode: Episode | None = None
+        self._latest: tuple[Any, ...] = ()
+        #: Objects, each with its contents before the episode's reset.
+        self.before: list[tuple[Any, Contents]] = []
+        vars(env).update(step=self.step, reset=self.reset)
+
+    def stop(self) -> None:
+        del vars(self._env)["step"], vars(self._env)["reset"]
+        vars(self._env).update(self._shadowed)
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.before = list(self._nearest_objects())
+        self._episode = Episode(copy.deepcopy(kwargs), contents.global_generators(), [], [], ())
+        result = self._reset(**kwargs)
+        self._latest = result[:1]
+        return result
+
+    def step(self, action: Any) -> Any:
+        if (episode := self._episode) and len(episode.actions) < _MAX_STEPS:
+            episode.actions.append(
+                action.copy()
+                if type(action) is np.ndarray
+                else action
+                if np.isscalar(action)
+                else copy.deepcopy(action)
+            )
+        result = self._step(action)
+        self._latest = result[:2]
+        return result
+
+    def note_call(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if (episode := self._episode) and len(episode.actions) < _MAX_STEPS:
+            episode.calls.append((len(episode.actions), function, args))
+
+    @property
+    def has_begun(self) -> bool:
+        return self._episode is not None
+
+    def episode(self) -> Episode | None:
+        """None if it has not begun, or is too long."""
+        if self._episode and len(self._episode.actions) < _MAX_STEPS:
+            return self._episode._replace(latest=copy.deepcopy(tuple(self._latest)))
+        return None
+
+    def _nearest_objects(self) -> Iterator[tuple[Any, Contents]]:
+        logs = loaded_classes("stable_baselines3.common.monitor.Monitor")  # whose lists grow, and steer nothing
+        members = members_of(self._env)
+        queue: deque[Any]
+        queue, seen = deque(each for each in members if not isinstance(each, logs)), set(map(id, members))
+        variables: list[tuple[Any, Contents]]
+        variables = [(module, {name: vars(module)[name]}) for module, name in self._variables if name in vars(module)]
+        for count in range(_MAX_OBJECTS + len(variables)):
+            if count >= len(variables) and not queue:
+                return
+            holder, held = (
+                variables[count] if count < len(variables) else (value := queue.popleft(), contents.read(value))
+            )
+            if len(held) > _MAX_ELEMENTS or len(held.get(ITEMS, ())) > _MAX_ELEMENTS or contents.is_tensor(holder):
+                continue
+            if type(holder) is not np.ndarray or holder.size <= _MAX_ELEMENTS:
+                yield holder, {entry: _kept_apart(holder, entry, value) for entry, value in held.items()}
+            for _, child in children(holder, held):
+                if id(child) not in seen and kind_of(child) is Kind.FILLABLE and not self._is_outside(child):
+                    seen.add(id(child))
+                    queue.append(child)
+
+    def replay(self, episode: Episode) -> bool:
+        """Return whether the environment ends up as it did before. Its attributes must be as before the reset."""
+        contents.set_global_generators(episode.generators)
+        result = self.reset(**episode.arguments)[:1]
+        calls = episode.calls[::-1]
+        for number in range(len(episode.actions) + 1):
+            while calls and calls[-1][0] == number:
+                _, function, args = calls.pop()
+                function(self._env, *args)
+                self.note_call(function, args)
+            if number < len(episode.actions):
+                *result, terminated, truncated, _ = self.step(episode.actions[number])
+                if terminated or truncated:
+                    return False
+        return data_equivalence(tuple(result), tuple(episode.latest), exact=True)
+
+
+def _kept_apart(holder: object, entry: contents.Entry, value: Any) -> object:
+    """Copy what changes in place and has no contents of its own to note."""
+    if isinstance(value, np.ndarray) and (entry == STATE or contents.is_mujoco(holder)):
+        return value.copy()
+    if isinstance(value, Iterator) and kind_of(value) is Kind.OPAQUE:
+        with suppress(TypeError):  # a generator has no copy
+            return copy.deepcopy(value)
+    return value
+
+
+def journal_of(env: gym.Env) -> Journal | None:
+    owner = getattr(vars(env).get("step"), "__self__", None)
+    return owner if isinstance(owner, Journal) else None
