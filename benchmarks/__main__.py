@@ -44,6 +44,7 @@ _SPEED = [
     training.fresh,
     native.native,
     resuming.resuming,
+    resuming.own_state,
 ]
 _OTHERS = [
     training.playing,

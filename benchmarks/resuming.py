@@ -1,17 +1,24 @@
 """What `resumable_learn` costs."""
 
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from statistics import median
 
+import gymnasium as gym
 import numpy as np
+import pandas
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecenv
 from benchmarks.timing import interleave, ratio
 from vecenv.serialize import resumable_learn, save_stable_model
+
+_CALLS = "learn", "resumable_learn"
 
 
 def _seconds(algorithm, env_id, steps, resumable):
@@ -36,7 +43,7 @@ def resuming(report):
     for algorithm, env_id, steps in [("PPO", "CartPole-v1", 4096), ("PPO", "LunarLander-v3", 4096)][: 2 - report.quick]:
         runs = {
             name: partial(_seconds, algorithm, env_id, 64 if report.quick else steps, name != "learn")
-            for name in ("learn", "resumable_learn")
+            for name in _CALLS
         }
         results = interleave(runs, 1 if report.quick else 5, warm_up=not report.quick)
         times = {name: [training for training, _ in rounds] for name, rounds in results.items()}
@@ -75,3 +82,67 @@ def _periodic_saves(report):
     times = {name: values[1:] for name, values in times.items()}  # the first save writes everything
     report.table(f"Saving SAC with {size:,} steps in its buffer", "s", times)
     report.target("a periodic save / a whole one", ratio(times["periodic"], times["whole"]), at_most=0.2)
+
+
+class _Market(gym.Env):
+    """A user's own environment, with episodes of 5 steps over a table."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (4,)), gym.spaces.Discrete(2)
+
+    def __init__(self, table):
+        self.table, self.prices = table, table.to_numpy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row = self.first = int(self.np_random.integers(len(self.prices) - 6))
+        return np.float32(self.prices[self.row]), {}
+
+    def step(self, action):
+        self.row += 1
+        observation = np.float32(self.prices[self.row])
+        return observation, float(observation[action]), False, self.row == self.first + 5, {}
+
+
+def _market_run(n_envs, rows, steps, resumable):
+    """The seconds of the whole call, the folder's MB, and the process's peak MB."""
+    table = pandas.DataFrame(np.random.default_rng(0).random((rows, 4)))
+    venv = vecenv.make_vec_env(_Market, n_envs, env_kwargs={"table": table})
+    model = vecenv.PPO("MlpPolicy", venv, n_steps=max(2048 // n_envs, 32), seed=0, device="cpu")
+    with closing(venv), tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        resumable_learn(model, steps, folder) if resumable else model.learn(steps)
+        seconds = time.perf_counter() - start
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*"))
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return seconds, size / 1e6, peak / 1e3
+
+
+def _in_a_new_process(*arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_market_run, *arguments).result(timeout=600)
+
+
+def own_state(report):
+    """What `resumable_learn` costs with the user's own environment: one with a large table, and short episodes."""
+    steps, rounds = (64, 1) if report.quick else (10_240, 3)
+    runs = {name: partial(_in_a_new_process, 80, 250_000, steps, name != "learn") for name in _CALLS}
+    results = interleave(runs, rounds, warm_up=False)
+    peaks = {name: [peak for _, _, peak in each] for name, each in results.items()}
+    report.table("Peak memory with 80 environments that share a table of 8 MB", "MB", peaks)
+    report.target("peak memory / that of learn", ratio(peaks["resumable_learn"], peaks["learn"]), at_most=1.2)
+    report.target("the folder's MB", max(size for _, size, _ in results["resumable_learn"]), at_most=5)
+
+    short, long = (partial(_market_run, 1, 1000, n, True) for n in (steps, 10 * steps))
+    for title, runs, n_rounds, limit in [
+        (
+            "resumable_learn / learn",
+            {"learn": partial(_market_run, 1, 1000, steps, False), "resumable": short},
+            9,
+            1.15,
+        ),
+        ("ten times the steps", {"short": short, "long": long}, 3, 11),
+    ]:
+        results = interleave(runs, 1 if report.quick else n_rounds, warm_up=False)
+        first, second = ([seconds for seconds, _, _ in each] for each in results.values())
+        report.table(f"PPO on episodes of 5 steps, {steps:,} steps", "s", dict(zip(runs, (first, second))))
+        report.target(title, ratio(second, first), at_most=limit)

@@ -59,6 +59,16 @@ class KillAt(BaseCallback):
         return True
 
 
+class Tallying(BaseCallback):
+    def __init__(self):
+        super().__init__()
+        self.tally = {"steps": 0, "name": "unchanged"}
+
+    def _on_step(self):
+        self.tally["steps"] += 1
+        return True
+
+
 def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_freq=30, **options):
     for step in stops:
         with pytest.raises(Killed), closing((model := make()).env):

@@ -14,13 +14,13 @@ import numpy as np
 import psutil
 import pytest
 import stable_baselines3 as sb3
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
 from stable_baselines3.common.logger import Image, configure
 
 import vecenv
 from tests import envs
 from tests.oracle import ROOT, assert_same, weights_of
-from tests.serialize.resuming.scripts import KillAt, Killed, assert_goes_on_as_unbroken, build, stop_and_go
+from tests.serialize.resuming.scripts import KillAt, Killed, Tallying, assert_goes_on_as_unbroken, build, stop_and_go
 from vecenv.serialize import (
     SaveBestCheckpoint,
     SaveCheckpoints,
@@ -273,6 +273,18 @@ def test_format_version_3_still_opens_and_goes_on(tmp_path):
     model = resumable_learn(make(), 5000, folder, callback=until_3060)
     assert model._num_timesteps_at_start == 0 and model.replay_buffer.pos == 1529
     assert_goes_on_as_unbroken(model, make().learn(5000, until_3060))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_format_version_4_still_opens_and_goes_on(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint_v4", tmp_path / "run")
+    assert make_eval_env(folder).reset().shape == (1, 6)
+    make, steps = partial(build, "SAC Pendulum-v1", buffer_size=400), []
+    model = resumable_learn(
+        make(), 200, folder, callback=[tallying := Tallying(), ConvertCallback(lambda *_: not steps.append(1))]
+    )
+    assert (tallying.tally["steps"], len(steps)) == (100, 60)
+    assert_goes_on_as_unbroken(model, make().learn(200))
 
 
 def test_an_evaluation_environment_from_a_class_and_a_seed(tmp_path):
