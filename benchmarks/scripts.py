@@ -10,6 +10,8 @@ from benchmarks.contenders import make
 from benchmarks.workloads import pong
 
 _MODULES = {"SB3": "stable_baselines3", "vecenv": "vecenv", "fused": "vecenv", "SBX": "sbx"}
+_CONTRIB = {"stable_baselines3": "sb3_contrib", "vecenv": "vecenv.contrib"}
+_OF_CONTRIB = ("MaskablePPO", "RecurrentPPO", "QRDQN", "TQC")
 #: SB3's default networks, where SBX has others.
 _NETWORKS = {"DQN": [64, 64], "TD3": [400, 300]}
 
@@ -46,15 +48,18 @@ class Script:
         )
         venv = layers.VecFrameStack(venv, 4) if self.stack else venv
         venv = layers.VecNormalize(venv) if self.normalize else venv
-        kind = getattr(importlib.import_module(_MODULES[library]), self.algorithm)
+        home = _MODULES[library]
+        kind = getattr(
+            importlib.import_module(_CONTRIB.get(home, home) if self.algorithm in _OF_CONTRIB else home), self.algorithm
+        )
         settings = {**self.settings, "fused": True} if library == "fused" else self.settings
         if library == "SBX" and self.algorithm in _NETWORKS:
             settings = {"policy_kwargs": {"net_arch": _NETWORKS[self.algorithm]}, **settings}
         return kind(self.policy, venv, seed=0, device="cpu", **settings)
 
-    def seconds(self, model):
+    def seconds(self, model, callback=None):
         start = time.perf_counter()
-        model.learn(self.steps)
+        model.learn(self.steps, callback)
         return time.perf_counter() - start
 
     def run(self, library, venv):

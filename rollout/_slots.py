@@ -56,7 +56,7 @@ class SlotSource(StepSource):
         yield obs_as_tensor(before, model.device), actions, env_actions(model.policy, actions), values, log_probs, *step
         buffer.rewards[slots] = step.rewards
 
-    def terminal_values(self, observations: list[Observations]) -> list[tuple[TensorObs, Tensor]]:
+    def terminal_values(self, observations: list[Observations], rows: list[int]) -> list[tuple[TensorObs, Tensor]]:
         inputs, values = self._valued(stack(observations))
         return [(take(inputs, slice(row, row + 1)), value) for row, value in enumerate(values.cpu())]
 

@@ -148,7 +148,8 @@ class Sampled(gym.Env):
         return self.source.sample(), reward, terminated, ends and self.np_random.random() < 0.5 + (not terminated), info
 
     def action_masks(self):
-        return np.arange(3) != self.t % 3
+        size = spaces.flatdim(self.action_space) * (1 + isinstance(self.action_space, spaces.MultiBinary))
+        return np.arange(size) != self.t % size
 
 
 VECTOR = spaces.Box(-2, 3, (3,))

@@ -89,7 +89,7 @@ def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
 
 def test_the_api_reference_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text("utf-8")
-    for package in ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout"):
+    for package in ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout", "vecenv.contrib"):
         names = importlib.import_module(package).__all__
         assert [name for name in names if f"::: {package}.{name}\n" not in page and f"`{name}`" not in page] == []
 

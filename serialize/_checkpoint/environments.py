@@ -138,7 +138,10 @@ def find_class(name: str, base: type, trust_code: bool = False) -> Any:
     """Return the subclass of `base` that "module:class" names, if the running program has it."""
     module, _, qualified = name.partition(":")
     import_if_allowed(module, trust_code)
-    if module == "vecenv.rollout":  # the name under which a checkpoint has any of vecenv's algorithms
+    if module in (
+        "vecenv.rollout",
+        "vecenv.contrib",
+    ):  # the names under which a checkpoint has any of vecenv's algorithms
         found = getattr(sys.modules[module], qualified, None) or getattr(sys.modules["vecenv"], qualified, None)
         return found if isinstance(found, type) and issubclass(found, base) else None
     return find_subclass(base, module, qualified)

@@ -117,5 +117,7 @@ def score(mean_return: Any, episodes: int, source: str) -> dict[str, Any] | None
 
 def _public_name(kind: type) -> str:
     """vecenv's own classes are named by where they are exported, since the modules beneath may move."""
+    if kind.__module__ == "vecenv._algorithms.contrib":
+        return f"vecenv.contrib:{kind.__name__}"
     ours = kind.__module__.startswith(("vecenv.rollout.", "vecenv._algorithms."))
     return f"vecenv.rollout:{kind.__name__}" if ours else class_name(kind)

@@ -1,6 +1,7 @@
 """Loading: to play, to train on, or the statistics alone."""
 
 import dataclasses
+import importlib
 import inspect
 import weakref
 from collections.abc import Sequence
@@ -17,8 +18,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.episode_ends import end_episodes
 from vecenv._algorithms.fast_paths import require_fused_extra
-from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
-from vecenv._algorithms.on_policy import A2C, PPO
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._engine.restarts import seed_for_life
@@ -173,7 +172,8 @@ def _images_in(space: gym.Space) -> list[bool]:
 def _fused(kind: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the class to load as, and the arguments of its `load`."""
     require_fused_extra()
-    kind = next((ours for ours in (PPO, A2C, DQN, SAC, TD3, DDPG) if kind in ours.__bases__), kind)
+    home = importlib.import_module("vecenv.contrib" if kind.__module__.startswith("sb3_contrib.") else "vecenv")
+    kind = ours if kind in (ours := getattr(home, kind.__name__, kind)).__bases__ else kind
     if issubclass(kind, LeanAlgorithm):
         return kind, {**kwargs, "fused": True}
     warn(f"This {kind.__name__} takes the default path despite fused=True, because it is not built on vecenv's class.")

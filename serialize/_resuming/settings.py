@@ -37,7 +37,7 @@ def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes) -> dict[str, li
         if name in values and callable(schedule := values[name]):
             values[name] = [float(schedule(remaining)) for remaining in (1.0, 0.75, 0.5, 0.25, 0.01)]
     # The class is named by its stock base: vecenv's PPO goes on with the run of SB3's.
-    own = not type(model).__module__.startswith(("stable_baselines3.", "vecenv._algorithms."))
+    own = not type(model).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "vecenv._algorithms."))
     values |= {
         "algorithm": type(model).__name__.lower() if own else name_of(type(model)),
         "policy": type(model.policy),

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from inspect import Parameter
+from inspect import Parameter, signature
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -16,6 +20,7 @@ from vecenv._algorithms.episode_ends import StepCount, check_evaluation_is_apart
 from vecenv._algorithms.fast_paths import FastPaths, require_fused_extra
 from vecenv._algorithms.signatures import show_stock_signature
 from vecenv._algorithms.spaces import check_spaces, keep_fractions
+from vecenv._algorithms.table import RECURRENT_PPO
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._nested import leaves
@@ -44,6 +49,9 @@ class LeanAlgorithm(BaseAlgorithm):
         if fused:
             require_fused_extra()
             self.fused = True
+        with suppress(TypeError):  # SB3 says what is wrong with the arguments
+            given = signature(super().__init__).bind_partial(*args, **kwargs).arguments
+            self._fast.device_is_auto = given.get("device", kwargs.get("device", "auto")) == "auto"
         try:
             super().__init__(*args, **kwargs)
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
@@ -54,6 +62,12 @@ class LeanAlgorithm(BaseAlgorithm):
             raise
         if "action_space" in vars(self) and "policy" in vars(self):  # one that is being loaded may still play
             check_spaces(self.observation_space, self.action_space)
+
+    def _setup_model(self) -> None:
+        images = any(is_image_space(part, normalized_image=True) for part in leaves(self.observation_space).values())
+        if self.fused and self._fast.device_is_auto and not images:
+            self.device = torch.device("cpu")
+        super()._setup_model()  # type: ignore[safe-super]
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -70,7 +84,11 @@ class LeanAlgorithm(BaseAlgorithm):
                 f"{path} is a folder. Open a checkpoint with vecenv.serialize.load_model to train on, or with "
                 "load_policy to play."
             )
-        return super().load(path, *args, **kwargs)
+        model = super().load(path, *args, **kwargs)
+        for name in model._get_torch_save_params()[1]:  # SB3 has put these on the device that "auto" means to it
+            if isinstance(tensor := recursive_getattr(model, name), torch.Tensor):
+                tensor.data = tensor.data.to(model.device)
+        return model
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self)
@@ -143,7 +161,9 @@ class LeanAlgorithm(BaseAlgorithm):
         train, fast = super().train, self._fast  # type: ignore[misc]
         if fused := fast.fused():
             return fused.train_with_threads
-        if fast.gate.admits("the update", fast.check_stock, train, fast.stock_class):
+        if fast.algorithm and not fast.algorithm.lean_update:
+            fast.gate.reasons["the update"] = "only fused=True makes this algorithm's update faster"
+        elif fast.gate.admits("the update", fast.check_stock, train, fast.stock_class):
             return partial(train.__func__, fast.update.view(self, fast.unobserved))
         return train
 
@@ -165,7 +185,7 @@ class LeanAlgorithm(BaseAlgorithm):
         return result
 
     def _choose_predict(self, deterministic: bool) -> Predict:
-        fused = self._fast.fused(to_train=False)
+        fused = self._fast.algorithm is not RECURRENT_PPO and self._fast.fused(to_train=False)
         return self._fast.gate.predictor(super().predict, deterministic, fused.predict if fused else None)
 
     @staticmethod

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import stable_baselines3 as sb3
-from stable_baselines3.common.preprocessing import is_image_space
 
 from vecenv._algorithms.episode_ends import StepCount
 from vecenv._algorithms.self_check import check_training
+from vecenv._algorithms.table import row_of
 from vecenv._algorithms.update import LeanUpdate
 from vecenv._errors import warn
-from vecenv._lazy import contrib_class, require
-from vecenv._nested import leaves
-from vecenv._policies.gate import CHECKING, Gate, space_kind
+from vecenv._lazy import require
+from vecenv._policies.checking import CHECKING
+from vecenv._policies.gate import Gate, space_kind
 from vecenv._policies.internals import global_module_hooks
 from vecenv._policies.policy import LeanPolicy
 from vecenv._policies.stock import NotStock, check_ambient_state, is_library_code
@@ -20,13 +20,8 @@ from vecenv._policies.stock import NotStock, check_ambient_state, is_library_cod
 if TYPE_CHECKING:
     from vecenv._algorithms.fused.model import FusedModel
 
-_FUSABLE = (sb3.PPO, sb3.A2C, sb3.DQN, sb3.SAC, sb3.TD3)
 _T = TypeVar("_T")
 FUSED = "fused training"
-
-
-def maskable_ppo_class() -> type:
-    return contrib_class("ppo_mask.ppo_mask", "MaskablePPO")
 
 
 def require_fused_extra() -> None:
@@ -43,8 +38,11 @@ class FastPaths:
 
     def __init__(self, model: Any, mixin: type, stock_train: Callable[[], Callable[..., None]]) -> None:
         self._model, self._mixin, self._stock_train = model, mixin, stock_train
-        #: The algorithm whose `train()` the fast paths know, if the model is one.
-        self.stock_class = next((each for each in (*_FUSABLE, maskable_ppo_class()) if isinstance(model, each)), None)
+        #: The algorithm whose `train()` the fast paths know, if the model is one, and its library's class.
+        self.algorithm = row_of(type(model))
+        self.stock_class = self.algorithm.stock_base(type(model)) if self.algorithm else None
+        #: Whether the model was left to choose its device.
+        self.device_is_auto = False
         self.gate = Gate()
         self.update = LeanUpdate(self.gate)
         #: Whether `learn()` is running, and whether no subclass or callback could look at the model before it ends.
@@ -55,8 +53,11 @@ class FastPaths:
         self._answers: dict[str, Any] = {}
         self._warned: set[str] = set()
 
-    def check_stock(self, method: Callable[..., object], owner: type | None) -> None:
-        """Raise unless `method` is that of the library's class `owner`, and the lean code reproduces it here."""
+    def check_stock(self, method: Callable[..., object], owner: type | None, fused: bool = False) -> None:
+        """Raise unless `method` is that of the library's class `owner`, and the lean code reproduces it here.
+
+        :param fused: leaves out the comparison of the lean code, for a caller that compares the fused form.
+        """
         function, model = getattr(method, "__func__", method), self._model
         if function is not getattr(owner, function.__name__, None) or not is_library_code(function):
             raise NotStock(f"{function.__qualname__} is not one that the lean code knows")
@@ -65,7 +66,7 @@ class FastPaths:
         check_ambient_state()
         if any(global_module_hooks()):  # it would also see the self-check
             raise NotStock("every module has a hook")
-        if not CHECKING.get():
+        if not (CHECKING.get() or fused):
             check_training(self._mixin, self.stock_class or sb3.A2C, space_kind(model.action_space), False)
 
     def fused(self, to_train: bool = True) -> "FusedModel | None":
@@ -78,6 +79,10 @@ class FastPaths:
         if self.unobserved:
             return self.decided(FUSED, self._find_fused)
         return self._find_fused(to_train)
+
+    def is_fused(self) -> bool:
+        """As it was last found to be."""
+        return self._model.fused and bool(self._fused or self.fused())
 
     def decided(self, question: str, decide: Callable[[], _T]) -> _T:
         """Return `decide()`. While nothing can change the model, its first answer holds."""
@@ -108,16 +113,16 @@ class FastPaths:
 
     def _check_fused(self, lean: LeanPolicy | None, to_train: bool) -> None:
         model, reasons = self._model, self.gate.reasons
+        if model.device.type != "cpu":
+            raise NotStock(f'it is on {model.device.type}, and the kernels need device="cpu"')
         if not lean:
             raise NotStock(reasons.get("torch's operations") or reasons["the policy"])
         if not (self._fused and self._fused.lean is lean and self._fused.is_current()):
             self.settle()
-            if self.stock_class not in _FUSABLE:
-                raise NotStock("it is not one of PPO, A2C, DQN, SAC, TD3 and DDPG")
-            self.check_stock(self._stock_train(), self.stock_class)
-            from vecenv._algorithms.fused.forms import FORMS
-
-            self._fused, to_train = FORMS[self.stock_class](model, lean), True
+            if not (self.algorithm and self.stock_class):
+                raise NotStock("its algorithm has no fused form")
+            self.check_stock(self._stock_train(), self.stock_class, fused=True)
+            self._fused, to_train = self.algorithm.fused_form()(model, lean), True
             if not CHECKING.get():
                 check_training(self._mixin, self.stock_class, space_kind(model.action_space), True)
         self._fused.check(to_train)
@@ -129,9 +134,7 @@ class FastPaths:
             return dict.fromkeys(("policy", "update"), ("fused path", smaller))
         if FUSED in reasons:
             why, advice = f"because {reasons[FUSED]}", f"change the model, which is not fused because {reasons[FUSED]}."
-        elif self.stock_class in _FUSABLE and not any(
-            map(is_image_space, leaves(self._model.observation_space).values())
-        ):
+        elif self.algorithm and self.gate.lean(self._model.policy):
             why, advice = "because fused=True was not given", "pass fused=True."
         else:
             why, advice = "because this algorithm or policy has no fused form", smaller

@@ -32,7 +32,7 @@ class Lockstep(StepSource):
 
     def __init__(self, gate: Gate, masked: bool, *args: Any) -> None:
         super().__init__(*args)
-        self._gate, self._masked, self.shows_end = gate, masked, not masked
+        self._gate, self._masked, self.shows_end = gate, masked, self.shows_end and not masked
         self._unscored: list[Scores] = []
         self._stock_buffer = False
 
@@ -91,7 +91,7 @@ class Lockstep(StepSource):
                         self._catch_up()
                 model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
-    def terminal_values(self, observations: list[Observations]) -> list[tuple[TensorObs, Tensor]]:
+    def terminal_values(self, observations: list[Observations], rows: list[int]) -> list[tuple[TensorObs, Tensor]]:
         tensors = [self.model.policy.obs_to_tensor(each)[0] for each in observations]
         return [(each, self._values(each, 1)[0]) for each in tensors]
 

@@ -21,10 +21,12 @@ from vecenv._policies.view import View
 from vecenv._types import Info, Observations
 
 
-class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
+class LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
+    """Comes before an off-policy algorithm among the bases of a class."""
+
     @staticmethod
     def _mixin() -> type:
-        return _LeanOffPolicy
+        return LeanOffPolicy
 
     def _setup_model(self) -> None:
         advice, n_steps = advice_on_memory(self), self.n_steps
@@ -55,7 +57,7 @@ class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
 
     def _choose_collect(self) -> Callable[..., RolloutReturn]:
         stock, fast = super().collect_rollouts, self._fast
-        admitted = fast.gate.admits("collection", fast.check_stock, stock, OffPolicyAlgorithm)
+        admitted = fast.gate.admits("collection", fast.check_stock, stock, OffPolicyAlgorithm, fast.is_fused())
         if not (admitted and (lean := fast.gate.lean(self.policy))):
             return stock
         view: Any = View(self, policy=View(self.policy, set_training_mode=lean.set_training_mode))
@@ -86,17 +88,17 @@ class _LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
         )
 
 
-class DQN(_LeanOffPolicy, sb3.DQN):
+class DQN(LeanOffPolicy, sb3.DQN):
     """SB3's DQN, with its arguments and its results bit for bit, in less time."""
 
 
-class SAC(_LeanOffPolicy, sb3.SAC):
+class SAC(LeanOffPolicy, sb3.SAC):
     """SB3's SAC, with its arguments and its results bit for bit, in less time."""
 
 
-class TD3(_LeanOffPolicy, sb3.TD3):
+class TD3(LeanOffPolicy, sb3.TD3):
     """SB3's TD3, with its arguments and its results bit for bit, in less time."""
 
 
-class DDPG(_LeanOffPolicy, sb3.DDPG):
+class DDPG(LeanOffPolicy, sb3.DDPG):
     """SB3's DDPG, with its arguments and its results bit for bit, in less time."""

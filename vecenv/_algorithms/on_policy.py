@@ -10,16 +10,17 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms.base import LeanAlgorithm
-from vecenv._algorithms.fast_paths import maskable_ppo_class
 from vecenv._algorithms.lockstep import Lockstep
 from vecenv._algorithms.rollout_loop import collect
+from vecenv._algorithms.table import MASKABLE_PPO, RECURRENT_PPO
+from vecenv._policies.gate import report
 
 
 class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
     """Makes an on-policy algorithm faster, and changes no bit of its results.
 
-    Put it first: `class FastTRPO(LeanOnPolicyMixin, TRPO)`. It serves `MaskablePPO`, and any algorithm that collects
-    with SB3's own loop. One that has a loop of its own, such as `RecurrentPPO`, keeps that.
+    Put it first: `class Fast(LeanOnPolicyMixin, Yours)`. It serves any algorithm that collects with SB3's own loop.
+    One that has a loop of its own keeps that.
     """
 
     @staticmethod
@@ -36,25 +37,25 @@ class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
         **kwargs: Any,
     ) -> bool:
         """Fill `rollout_buffer`, and return False if a callback stopped training."""
-        stock, gate, rollout = (
-            super().collect_rollouts,
-            self._fast.gate,
-            (env, callback, rollout_buffer, n_rollout_steps),
-        )
-        if masked := self._fast.stock_class is maskable_ppo_class():
+        stock, fast, rollout = super().collect_rollouts, self._fast, (env, callback, rollout_buffer, n_rollout_steps)
+        gate, recurrent = fast.gate, fast.algorithm is RECURRENT_PPO
+        if masked := fast.algorithm is MASKABLE_PPO:
             usual = (args[0] if args else kwargs.get("use_masking", True)) and env.has_attr("action_masks")
         else:
             usual = not (args or kwargs)
-        owner, fast = maskable_ppo_class() if masked else OnPolicyAlgorithm, self._fast
-        admitted = fast.decided(
-            "collect", lambda: gate.admits("collection", fast.check_stock, stock, owner) and gate.lean(self.policy)
-        )
-        if admitted and usual and self._last_obs is not None:
-            if fused := self._fast.fused():
-                from vecenv._algorithms.fused.steps import FusedLockstep
+        owner = fast.stock_class if masked or recurrent else OnPolicyAlgorithm
 
-                return collect(FusedLockstep(fused, partial(self._fast.fused, False), gate, self, *rollout))
-            return collect(Lockstep(gate, masked, self, *rollout))
+        def admits() -> object:
+            return gate.admits("collection", fast.check_stock, stock, owner, fast.is_fused()) and gate.lean(self.policy)
+
+        if recurrent and not self.fused:
+            report("collection", "only fused=True makes this algorithm's collection faster")
+        elif usual and self._last_obs is not None and fast.decided("collect", admits):
+            fused: Any = fast.fused()
+            if fused:
+                return collect(fused.source(fused, partial(fast.fused, False), gate, masked, self, *rollout))
+            if not recurrent:
+                return collect(Lockstep(gate, masked, self, *rollout))
         return stock(*rollout, *args, **kwargs)
 
 

@@ -41,8 +41,8 @@ class StepSource(ABC):
         """Yield each step, and then store it, with any changes that were made to its arrays meanwhile."""
 
     @abstractmethod
-    def terminal_values(self, observations: list[Observations]) -> list[tuple[TensorObs, Tensor]]:
-        """Return each of these last observations as a tensor, and its value."""
+    def terminal_values(self, observations: list[Observations], rows: list[int]) -> list[tuple[TensorObs, Tensor]]:
+        """Return the last observation of each of these rows as a tensor, and its value."""
 
     @abstractmethod
     def finish(self) -> Tensor:
@@ -73,7 +73,9 @@ def collect(source: StepSource) -> bool:
             if len(ended := np.asarray(dones).nonzero()[0]):
                 # An episode that was only cut off is worth what its last state is.
                 rows = [row for row in ended.tolist() if _was_cut_off(infos[row])]
-                valued = source.terminal_values([infos[row]["terminal_observation"] for row in rows]) if rows else []
+                valued = (
+                    source.terminal_values([infos[row]["terminal_observation"] for row in rows], rows) if rows else []
+                )
                 for idx, (terminal_obs, terminal_value) in zip(rows, valued):
                     rewards[idx] += self.gamma * terminal_value
             idx, done = env.num_envs - 1, dones[-1]

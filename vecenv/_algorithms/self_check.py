@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from stable_baselines3.common.logger import Logger
 
-from vecenv._policies.gate import self_check, small_space
+from vecenv._policies.checking import self_check
+from vecenv._policies.gate import small_space
 
 _ON_POLICY = {"n_steps": 6, "batch_size": 3, "n_epochs": 1, "ent_coef": 0.01}
 _OFF_POLICY = {"learning_starts": 6, "batch_size": 3, "buffer_size": 16, "train_freq": 2}
@@ -41,6 +42,8 @@ def check_training(mixin: type, stock: type, action_kind: type[gym.Space], fused
     """`stock` ends with the same weights and generator with `mixin` as without: if `fused`, up to rounding."""
     accepted = inspect.signature(stock).parameters
     settings = {k: v for k, v in (_OFF_POLICY if "train_freq" in accepted else _ON_POLICY).items() if k in accepted}
+    recurrent = "MlpLstmPolicy" in vars(stock)["policy_aliases"]
+    policy, sizes = ("MlpLstmPolicy", {"lstm_hidden_size": 5}) if recurrent else ("MlpPolicy", {})
     results = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -51,7 +54,7 @@ def check_training(mixin: type, stock: type, action_kind: type[gym.Space], fused
             env = _TinyEnv(small_space(action_kind))
             env.reset(seed=0)
             env.action_space.seed(0)
-            model = kind("MlpPolicy", env, policy_kwargs={"net_arch": [7]}, device="cpu", **settings)
+            model = kind(policy, env, policy_kwargs={"net_arch": [7], **sizes}, device="cpu", **settings)
             model.set_logger(Logger(None, []))
             model.learn(12)
             results.append([*model.policy.state_dict().values(), torch.get_rng_state()])

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, ParamSpec
 
@@ -11,23 +10,22 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
 from vecenv._errors import warn
+from vecenv._lazy import contrib_class, maskable_policy_class
 from vecenv._policies.actor_critic import LeanActorCritic
+from vecenv._policies.checking import CHECKING, self_check
 from vecenv._policies.off_policy import LeanQPolicy, LeanSACPolicy, LeanTD3Policy
-from vecenv._policies.policy import LeanPolicy, Predict
-from vecenv._policies.stock import NotStock, Watch, check_ambient_state, generators_kept, is_library_code
+from vecenv._policies.policy import Described, LeanPolicy, Predict
+from vecenv._policies.stock import NotStock, Watch, check_ambient_state, is_library_code
 from vecenv._policies.structure import describe
 from vecenv._policies.view import View
 
-_FORMS: dict[type, type[LeanPolicy]] = {DQNPolicy: LeanQPolicy, SACPolicy: LeanSACPolicy, TD3Policy: LeanTD3Policy}
 _P = ParamSpec("_P")
-#: True during a self-check, whose own model must not start another.
-CHECKING = ContextVar("checking", default=False)
 
 
 class Gate:
@@ -83,24 +81,31 @@ class Gate:
         if isinstance(owner, BasePolicy):
             lean = self.lean(owner)
             return lean.predict if lean else predict
-        # These two hand the call on to the policy. DQN's may explore instead.
-        known = function in (BaseAlgorithm.predict, DQN.predict) and is_library_code(function)
+        # These hand the call on to the policy, unless they explore.
+        exploring: tuple[Any, ...] = DQN.predict, getattr(contrib_class("qrdqn.qrdqn", "QRDQN"), "predict", DQN.predict)
+        known = function in (BaseAlgorithm.predict, *exploring) and is_library_code(function)
         if not (known and isinstance(owner, BaseAlgorithm)):
             return predict
         if not faster and (lean := self.lean(owner.policy)):
             faster = lean.predict
         if not faster:
             return predict
-        if function is DQN.predict and not deterministic:
+        if function and function in exploring and not deterministic:
             model: Any = View(owner, policy=View(owner.policy, predict=faster))
-            return partial(DQN.predict, model)
+            return partial(function, model)
         return faster
 
     def _examine(self, policy: object) -> None:
         self._watch = Watch(policy) if isinstance(policy, torch.nn.Module) else None
         structure = describe(policy)
-        _check_predictions(structure.base, space_kind(structure.policy.action_space))
-        self._lean = _FORMS.get(structure.base, LeanActorCritic)(structure)
+        if (form := _form_of(structure.base)) is not Described:
+            _check_predictions(structure.base, space_kind(structure.policy.action_space))
+        self._lean = form(structure)
+
+
+def _form_of(base: type) -> type[LeanPolicy]:
+    forms: dict[type, type[LeanPolicy]] = dict.fromkeys([ActorCriticPolicy, maskable_policy_class()], LeanActorCritic)
+    return (forms | {DQNPolicy: LeanQPolicy, SACPolicy: LeanSACPolicy, TD3Policy: LeanTD3Policy}).get(base, Described)
 
 
 @cache
@@ -121,27 +126,6 @@ def _warn_of_versions(error: Exception) -> None:
         )
 
 
-def self_check(function: Callable[_P, bool]) -> Callable[_P, None]:
-    """Turn a comparison with SB3 into a check that raises. It runs once for each set of arguments."""
-
-    @cache
-    def failure(*args: Any) -> str | None:
-        token = CHECKING.set(True)
-        try:
-            with generators_kept(), torch.inference_mode(False), torch.enable_grad():
-                return None if function(*args) else "a check gave other results"  # type: ignore[call-arg]
-        except Exception as error:  # in another version, anything may have changed
-            return f"a check raised {error!r}"
-        finally:
-            CHECKING.reset(token)
-
-    def check(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        if message := failure(*args):
-            raise RuntimeError(message)
-
-    return check
-
-
 def space_kind(space: spaces.Space) -> type:
     """Which of SB3's four kinds of action space this is."""
     return next(kind for kind in type(space).__mro__ if kind.__module__.startswith("gymnasium.spaces."))
@@ -159,7 +143,7 @@ def _check_predictions(base: type, action_kind: type[spaces.Space]) -> bool:
     observations = np.linspace(-2, 2, 21, dtype=np.float32).reshape(7, 3)
     structure = describe(base(spaces.Box(-2, 2, (3,)), small_space(action_kind), lambda _: 0.0, net_arch=[5]))
     start, results = torch.get_rng_state(), []
-    for policy in (_FORMS.get(base, LeanActorCritic)(structure), structure.policy):
+    for policy in (_form_of(base)(structure), structure.policy):
         torch.set_rng_state(start)
         arrays = [policy.predict(observations, deterministic=flag)[0] for flag in (False, True)]
         arrays += [structure.distribution.sample().numpy()] if structure.distribution else []

@@ -79,8 +79,9 @@ def _preprocessor(model: BaseModel, space: spaces.Space) -> Callable[[TensorObs]
     return Tensor.float if isinstance(space, spaces.Box) else partial(preprocess_obs, observation_space=space)
 
 
-def parameter_lister(root: nn.Module) -> Callable[[], list[nn.Parameter]]:
-    """Return what lists `root.parameters()` without walking through the modules."""
-    paths = [name.rpartition(".") for name, _ in root.named_parameters()]
+def parameter_lister(root: nn.Module, without: nn.Module | None = None) -> Callable[[], list[nn.Parameter]]:
+    """Return what lists `root.parameters()`, less those of `without`, and does not walk through the modules."""
+    left_out = set(without.parameters()) if without else set()
+    paths = [name.rpartition(".") for name, each in root.named_parameters() if each not in left_out]
     places = [(internals.own_parameters(root.get_submodule(path)), name) for path, _, name in paths]
     return lambda: [table[name] for table, name in places]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,11 +33,17 @@ class LeanPolicy(ABC):
         # SB3 leaves the target networks in evaluation mode.
         trained = [network.model for name, network in structure.networks.items() if not name.endswith("_target")]
         self._attributes = [*map(vars, {self.policy, *(part for model in trained for part in model.modules())})]
+        parts = self.policy.modules()
+        self._has_own_train = any(
+            type(part).train is not torch.nn.Module.train or "train" in vars(part) for part in parts
+        )
         space = self.policy.observation_space
         # Anything else may need a transpose, or a look at its dtype: that is left to `obs_to_tensor`.
         self._shape = space.shape if isinstance(space, spaces.Box) and len(space.shape) != 3 else None
 
     def set_training_mode(self, mode: bool) -> None:
+        if self._has_own_train:
+            return self.policy.set_training_mode(mode)
         for attributes in self._attributes:
             attributes["training"] = mode
 
@@ -89,6 +96,16 @@ class LeanPolicy(ABC):
         self.publish()
         actions = env_actions(policy, actions.reshape(-1, *policy.action_space.shape))
         return actions if batched else actions[0, ...], state
+
+
+class Described(LeanPolicy):
+    """A policy whose structure is known, which is all that fused training needs. Its own code plays."""
+
+    def actions(self, observations: TensorObs, deterministic: bool, **kwargs: np.ndarray | None) -> Tensor:
+        raise TypeError(f"{type(self.policy).__name__} has no lean form.")
+
+    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, RecurrentState]:
+        return self.policy.predict(*args, **kwargs)
 
 
 def env_actions(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:

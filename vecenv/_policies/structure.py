@@ -51,7 +51,7 @@ class Network(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """A policy that is exactly one of SB3's."""
+    """A policy that is exactly one of SB3's or sb3-contrib's."""
 
     policy: Any
     #: The library's class, of which `policy` is an instance that overrides nothing.
@@ -64,26 +64,32 @@ class Structure(NamedTuple):
 
 def describe(policy: Any) -> Structure:
     """Return the structure of `policy`."""
-    bases = ActorCriticPolicy, maskable_policy_class(), dqn.DQNPolicy, sac.SACPolicy, td3.TD3Policy
+    recurrent = contrib_class("common.recurrent.policies", "RecurrentActorCriticPolicy")
+    quantile, truncated = contrib_class("qrdqn.policies", "QRDQNPolicy"), contrib_class("tqc.policies", "TQCPolicy")
+    on_policy = recurrent, ActorCriticPolicy, maskable_policy_class()
+    bases = *on_policy, dqn.DQNPolicy, sac.SACPolicy, td3.TD3Policy, quantile, truncated
     base = next((each for each in bases if isinstance(policy, each)), None)
     if base is None:
         raise NotStock(f"{type(policy).__name__} is not one of the policies that have a fast form")
-    if base is dqn.DQNPolicy:
-        networks = {
-            name: _network(getattr(policy, name), dqn.QNetwork, ["q_net"]) for name in ("q_net", "q_net_target")
-        }
+    if base in on_policy:
+        structure = _actor_critic(policy, base, _memories(policy) if base is recurrent else [])
+    elif base in (dqn.DQNPolicy, quantile):
+        head = "quantile_net" if base is quantile else "q_net"
+        kind = contrib_class("qrdqn.policies", "QuantileNetwork") if base is quantile else dqn.QNetwork
+        networks = {name: _network(getattr(policy, name), kind, [head]) for name in (head, f"{head}_target")}
         structure = Structure(policy, base, networks, None)
     elif base is td3.TD3Policy:
         networks = {name: _network(getattr(policy, name), td3.Actor, ["mu"]) for name in ("actor", "actor_target")}
-        structure = Structure(policy, base, networks | _critics(policy), None)
-    elif base is sac.SACPolicy:
-        actor = policy.actor
-        network = _network(actor, sac.Actor, ["mu"] if actor.use_sde else ["mu", "log_std"], "latent_pi")
-        kind = sb3.StateDependentNoiseDistribution if actor.use_sde else sb3.SquashedDiagGaussianDistribution
-        structure = Structure(policy, base, {"actor": network} | _critics(policy), _exactly(actor.action_dist, [kind]))
+        structure = Structure(policy, base, networks | _critics(policy, ContinuousCritic), None)
     else:
-        structure = _actor_critic(policy, base)
-    if base not in bases[:2]:
+        of_tqc = (contrib_class("tqc.policies", name) for name in ("Actor", "Critic"))
+        actor, (actor_kind, critic_kind) = policy.actor, of_tqc if base is truncated else (sac.Actor, ContinuousCritic)
+        networks = {"actor": _network(actor, actor_kind, ["mu"] if actor.use_sde else ["mu", "log_std"], "latent_pi")}
+        kind = sb3.StateDependentNoiseDistribution if actor.use_sde else sb3.SquashedDiagGaussianDistribution
+        structure = Structure(
+            policy, base, networks | _critics(policy, critic_kind), _exactly(actor.action_dist, [kind])
+        )
+    if base not in on_policy:
         check_module(policy, base, structure.networks)
     for parameter in policy.parameters():
         if type(parameter) is not nn.Parameter or not parameter.is_cpu or parameter.dtype != torch.float32:
@@ -91,8 +97,17 @@ def describe(policy: Any) -> Structure:
     return structure
 
 
-def _actor_critic(policy: Any, base: type[BasePolicy]) -> Structure:
-    check_module(policy, base, (*_EXTRACTORS, "mlp_extractor", "action_net", "value_net"))
+def _memories(policy: Any) -> list[str]:
+    """The names of what a recurrent policy has between its features and its bodies."""
+    kinds = {"lstm_actor": nn.LSTM, "lstm_critic": nn.LSTM, "critic": nn.Linear}
+    names = [name for name in kinds if getattr(policy, name) is not None]
+    for name in names:
+        check_module(getattr(policy, name), kinds[name])
+    return names
+
+
+def _actor_critic(policy: Any, base: type[BasePolicy], further: list[str]) -> Structure:
+    check_module(policy, base, (*_EXTRACTORS, "mlp_extractor", "action_net", "value_net", *further))
     check_module(bodies := policy.mlp_extractor, MlpExtractor, ("policy_net", "value_net"))
     main, of_actor, of_critic = (getattr(policy, name) for name in _EXTRACTORS)
     if main is not of_actor or (policy.share_features_extractor and main is not of_critic):
@@ -103,16 +118,16 @@ def _actor_critic(policy: Any, base: type[BasePolicy]) -> Structure:
     }
     names = "Categorical", "MultiCategorical", "Bernoulli"
     maskable = [contrib_class("common.maskable.distributions", f"Maskable{name}Distribution") for name in names]
-    kinds = _DISTRIBUTIONS if base is ActorCriticPolicy else maskable
+    kinds = _DISTRIBUTIONS if issubclass(base, ActorCriticPolicy) else maskable
     return Structure(policy, base, networks, _exactly(policy.action_dist, kinds))
 
 
-def _critics(policy: BasePolicy) -> dict[str, Network]:
+def _critics(policy: BasePolicy, kind: type) -> dict[str, Network]:
     networks = {}
     for name in ("critic", "critic_target"):
         critic = getattr(policy, name)
         heads = [f"qf{index}" for index in range(len(getattr(critic, "q_networks", ())))]
-        networks[name] = _network(critic, ContinuousCritic, heads)
+        networks[name] = _network(critic, kind, heads)
         if critic.q_networks != [getattr(critic, head) for head in heads]:
             raise NotStock(f"a network of its {name} was replaced")
     return networks
@@ -138,8 +153,6 @@ def _layers(module: nn.Module) -> Layers:
     if kind is nn.Sequential or kind in _CHAINS:
         check_module(module, kind, _CHAINS.get(kind))
         return [layer for name in _CHAINS.get(kind, children) for layer in _layers(children[name])]
-    if any(type(part).train is not nn.Module.train or "train" in vars(part) for part in module.modules()):
-        raise NotStock(f"{kind.__name__} overrides train()")
     return [OwnModule(module)]
 
 

@@ -24,25 +24,36 @@ def _thread_setters() -> tuple[Any, Callable[[int], int]]:
     return getattr(library, "omp_set_num_threads", None), getattr(library, "MKL_Set_Num_Threads_Local", lambda _: 0)
 
 
-class SmallInference:
-    """Within a `with` block, torch records no gradients and uses one thread. Other Python threads are not affected."""
+class OneThread:
+    """Within a `with` block, torch uses one thread where it can be told to. Other Python threads are not affected."""
 
-    def __init__(self, n_rows: int) -> None:
+    def __init__(self, n_rows: int = 2) -> None:
         self._threads = torch.get_num_threads() if n_rows > 1 else 1  # torch does not share out a single row
+
+    def __enter__(self) -> None:
+        if self._threads > 1 and (setters := _thread_setters())[0]:
+            self._mkl_threads = setters[1](1)
+            setters[0](1)
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads > 1 and (setters := _thread_setters())[0]:
+            setters[0](self._threads)
+            setters[1](self._mkl_threads)
+
+
+class SmallInference(OneThread):
+    """It also records no gradients."""
 
     def __enter__(self) -> None:
         self._gradients = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)  # a tenth of the time of no_grad()
         if self._threads > 1:
-            self._setters = _thread_setters()
-            self._mkl_threads = self._setters[1](1)
-            self._setters[0](1)
+            super().__enter__()
 
     def __exit__(self, *_: object) -> None:
         torch._C._set_grad_enabled(self._gradients)
         if self._threads > 1:
-            self._setters[0](self._threads)
-            self._setters[1](self._mkl_threads)
+            super().__exit__()
 
 
 def suits_one_thread(n_rows: int, weights: Sequence[torch.Size]) -> bool:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.native.vec_env import NativeVecEnv
@@ -13,7 +14,9 @@ from vecenv.wrappers._hooks.read_only import read_only
 from vecenv.wrappers._hooks.stopwatch import CALLBACKS, ENVIRONMENTS, LAYERS, OTHER, POLICY, UPDATE, WAITING
 from vecenv.wrappers._layer import chain
 
-_OURS = ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG")
+_FUSED = ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG", "MaskablePPO", "RecurrentPPO", "QRDQN", "TQC")
+# A subclass that has one of these keeps its own code.
+_LOOPS = ("train", "collect_rollouts")
 
 
 @read_only
@@ -123,12 +126,18 @@ def _notes(model: Any) -> dict[str, tuple[str, str]]:
 def _paths(model: Any) -> dict[str, tuple[str, str]]:
     if fast_paths := getattr(type(model), "_fast", None) and model._fast:  # noqa: SLF001
         return fast_paths.describe()
-    known = next(
-        (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("stable_baselines3.")), ""
+    stock = next(
+        kind for kind in type(model).__mro__ if kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
     )
-    if known in _OURS:
-        advice = f"import {known} from vecenv, and pass fused=True."
-    elif hasattr(model, "rollout_buffer"):
+    is_stock = not any(
+        name in vars(kind) for kind in type(model).__mro__[: type(model).__mro__.index(stock)] for name in _LOOPS
+    )
+    if stock.__name__ in _FUSED and is_stock:
+        home = "vecenv.contrib" if stock.__module__.startswith("sb3_contrib.") else "vecenv"
+        advice = f"import {stock.__name__} from {home}, and pass fused=True."
+    elif stock.__name__ == "TRPO" and is_stock:
+        advice = "import TRPO from vecenv.contrib, which collects in less time."
+    elif getattr(type(model), "collect_rollouts", None) is OnPolicyAlgorithm.collect_rollouts:
         advice = f"put vecenv.rollout.LeanOnPolicyMixin before {type(model).__name__} in a class of your own."
     else:
         advice = "use a smaller network, or fewer updates."

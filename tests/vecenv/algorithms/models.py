@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 import vecenv
 from tests.envs import CONTINUOUS, DICT, IMAGE, VECTOR, Sampled
 from tests.oracle import assert_same
-from vecenv.rollout import LeanOnPolicyMixin
+from vecenv import contrib
 
 ON_POLICY, OFF_POLICY = {"n_steps": 12}, {"learning_starts": 10, "buffer_size": 100, "batch_size": 5, "train_freq": 2}
 SETTINGS = {"PPO": {**ON_POLICY, "batch_size": 5, "n_epochs": 2}, "A2C": {"n_steps": 4}, "TRPO": ON_POLICY}
@@ -23,6 +23,12 @@ SETTINGS |= {"MaskablePPO": SETTINGS["PPO"], "RecurrentPPO": SETTINGS["PPO"]}
 DISCRETE = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.MultiBinary(3)]
 ACTIONS = {"PPO": [CONTINUOUS, *DISCRETE], "A2C": [CONTINUOUS, *DISCRETE], "DQN": DISCRETE[:1]}
 ACTIONS |= {name: [CONTINUOUS] for name in ("SAC", "TD3", "DDPG")}
+CONTRIB_ACTIONS = {
+    "MaskablePPO": DISCRETE,
+    "RecurrentPPO": [CONTINUOUS, *DISCRETE[:2]],
+    "QRDQN": DISCRETE[:1],
+    "TQC": [CONTINUOUS],
+}
 
 
 class Recorder(KVWriter):
@@ -55,14 +61,16 @@ def outcome(model):
 def classes(name):
     if hasattr(sb3, name):
         return getattr(sb3, name), getattr(vecenv, name)
-    return (stock := getattr(sb3_contrib, name)), type(name, (LeanOnPolicyMixin, stock), {})
+    return getattr(sb3_contrib, name), getattr(contrib, name)
 
 
 def build(kind, env_fn=None, n_envs=2, backend=sb3.common.vec_env.DummyVecEnv, policy=None, **options):
-    env_fn = env_fn or partial(Sampled, VECTOR, ACTIONS.get(kind.__name__, DISCRETE)[0])
+    env_fn = env_fn or partial(Sampled, VECTOR, (ACTIONS | CONTRIB_ACTIONS).get(kind.__name__, DISCRETE)[0])
     venv = backend([lambda: Monitor(env_fn())] * n_envs)
     space = venv.observation_space
     policy = policy or ("MultiInputPolicy" if space == DICT else "CnnPolicy" if space == IMAGE else "MlpPolicy")
+    if kind.__name__ == "RecurrentPPO" and isinstance(policy, str) and "Lstm" not in policy:
+        policy = policy.replace("Policy", "LstmPolicy")
     options = {**SETTINGS.get(kind.__name__, OFF_POLICY), "policy_kwargs": {"net_arch": [9]}, **copy.deepcopy(options)}
     model = kind(policy, venv, seed=1, device="cpu", **options)
     model.set_logger(Logger(None, [Recorder()]))

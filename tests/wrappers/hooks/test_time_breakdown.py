@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.callbacks import EvalCallback
-from torch import nn
 
 import vecenv
 from tests import envs
@@ -76,8 +76,8 @@ def test_collectors_on_a_cluster_are_waited_for(local_ray):
         (vecenv.SAC, {"fused": True}, "fused path"),
         (
             vecenv.PPO,
-            {"fused": True, "policy_kwargs": {"activation_fn": nn.Mish}},
-            "default path, because it has the layer Mish",
+            {"fused": True, "policy_kwargs": {"optimizer_class": torch.optim.SGD}},
+            "default path, because it is a SGD",
         ),
     ],
 )

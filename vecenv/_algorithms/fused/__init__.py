@@ -1,4 +1,4 @@
 """`fused=True`: SB3's algorithms on compiled kernels, with gradients by hand. They keep its run up to rounding.
 
-Importing any module here imports Numba and loads the kernels, so that happens only for a model that asks for it.
+Importing a module here imports Numba and loads its kernels, so that happens only for a model that asks for it.
 """

@@ -13,7 +13,7 @@ class A2C(ActorCritic):
             standardize(batch.advantages)
         values, log_probs, entropies = self.evaluate(batch)
         errors, n = values - batch.returns[:, None], len(values)
-        self.descend(errors * np.float32(self.model.vf_coef * 2 / n), batch.advantages / -n)
+        self.descend(errors * np.float32(float(self.model.vf_coef) * 2 / n), batch.advantages / -n)
         self.record(
             1,
             entropy_loss=-float(entropies.sum()) / n,

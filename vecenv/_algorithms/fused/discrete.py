@@ -12,6 +12,7 @@ from vecenv._policies import distributions as lean
 
 f32 = np.float32
 ZERO = f32(0)
+_LOWEST = f32(-1e37)  # stands for a logit of minus infinity, which has no finite product with 0
 
 
 @helper
@@ -29,7 +30,7 @@ def _softmax(logits: np.ndarray, start: int, stop: int, probabilities: np.ndarra
 
 
 @kernel(Matrix, Sizes, Vector, types.int64[:, ::1], OutVector)
-def _choose(
+def choose(
     logits: np.ndarray, sizes: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
 ) -> None:
     """As `torch.multinomial` does: take the largest probability over an exponential draw. `noise` lies part by part."""
@@ -64,9 +65,9 @@ def _evaluate_choices(
         for part, size in enumerate(sizes):
             shift, entropy = _softmax(logits[row], start, start + size, p), ZERO
             for k in range(start, start + size):
-                entropy -= p[k] * (logits[row, k] - shift)
+                entropy -= p[k] * max(logits[row, k] - shift, _LOWEST)
             for k in range(start, start + size):
-                log_p, chosen = logits[row, k] - shift, k - start == actions[row, part]
+                log_p, chosen = max(logits[row, k] - shift, _LOWEST), k - start == actions[row, part]
                 log_probs[row] += log_p if chosen else ZERO
                 log_prob_slopes[row, k], entropy_slopes[row, k] = f32(chosen) - p[k], -p[k] * (log_p + entropy)
             entropies[row] += entropy
@@ -98,34 +99,37 @@ class Categorical(_OfLogits):
     """
 
     def __init__(self, sizes: list[int], several: bool) -> None:
-        self._sizes, self._several, self._n_rows = np.array(sizes, np.int64), several, -1
+        self.sizes, self._several, self._n_rows = np.array(sizes, np.int64), several, -1
 
-    def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if len(outputs) != self._n_rows:
-            self._n_rows, self._noise = len(outputs), np.empty(outputs.size, f32)
-            self._draws = torch.from_numpy(self._noise).split((len(outputs) * self._sizes).tolist())
+    def draw_noise(self, n_rows: int) -> np.ndarray:
+        if n_rows != self._n_rows:
+            self._n_rows, self._noise = n_rows, np.empty(n_rows * self.sizes.sum(), f32)
+            self._draws = torch.from_numpy(self._noise).split((n_rows * self.sizes).tolist())
         for part in self._draws:
             part.exponential_()
-        return self._chosen(outputs, self._noise)
+        return self._noise
+
+    def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._chosen(outputs, self.draw_noise(len(outputs)))
 
     def mode(self, latent: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         return self._chosen(outputs, np.ones(outputs.size, f32))[0]
 
     def _chosen(self, logits: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.latest, n_rows = logits, len(logits)
-        actions, log_probs = np.empty((n_rows, len(self._sizes)), np.int64), np.empty(n_rows, f32)
-        _choose(logits, self._sizes, noise, actions, log_probs)
+        actions, log_probs = np.empty((n_rows, len(self.sizes)), np.int64), np.empty(n_rows, f32)
+        choose(logits, self.sizes, noise, actions, log_probs)
         return actions, log_probs
 
     def evaluate(self, latent: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.latest, self._slopes = outputs, (np.empty(outputs.shape, f32), np.empty(outputs.shape, f32))
         log_probs, entropies = np.empty(len(outputs), f32), np.empty(len(outputs), f32)
-        _evaluate_choices(outputs, self._sizes, actions, log_probs, entropies, *self._slopes)
+        _evaluate_choices(outputs, self.sizes, actions, log_probs, entropies, *self._slopes)
         return log_probs, entropies
 
     def as_torch(self) -> object:
         logits = torch.from_numpy(self.latest)
-        parts = logits.split(self._sizes.tolist(), 1) if self._several else [logits]
+        parts = logits.split(self.sizes.tolist(), 1) if self._several else [logits]
         distributions = [lean.categorical(part.log_softmax(1)) for part in parts]
         return distributions if self._several else distributions[0]
 

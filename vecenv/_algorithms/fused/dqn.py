@@ -1,12 +1,9 @@
 """DQN (Mnih et al., 2015): the Huber loss between Q and a one-step target."""
 
-from typing import Any
-
 import numpy as np
 
 from vecenv._algorithms.fused.compiling import Matrix, OutMatrix, Vector, kernel
-from vecenv._algorithms.fused.replay import OffPolicy, mean
-from vecenv._policies.policy import LeanPolicy
+from vecenv._algorithms.fused.replay import QLearning, Transitions
 
 
 @kernel(Matrix, Matrix, Matrix, Vector, Vector, OutMatrix)
@@ -25,23 +22,10 @@ def _loss(
     return loss / n
 
 
-class DQN(OffPolicy):
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
-        super().__init__(model, lean)
-        weights = [self.weights_of(network.model) for network in self.networks.values()]
-        self._q, self._target = (self.mlp(each.heads[0], own) for each, own in zip(self.networks.values(), weights))
-        self._optimizer = self.optimizer_of(weights[0], lambda: self.policy.optimizer)
+class DQN(QLearning):
+    def greedy(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(1)
 
-    def actions(self, features: np.ndarray, deterministic: bool) -> np.ndarray:
-        return self._q(features).argmax(1)
-
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self.update_learning_rate(self.policy.optimizer)
-        losses = []
-        for _ in range(gradient_steps):
-            batch = self.sample(batch_size)
-            q, next_q = self._q.forward(batch.features), self._target(batch.next_features)
-            losses.append(_loss(q, next_q, batch.actions, batch.rewards, batch.discounts, d_q := np.empty_like(q)))
-            self._q.backward(d_q)
-            self._optimizer.step(self.model.max_grad_norm)
-        self.record(gradient_steps, loss=mean(losses))
+    def loss(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Transitions) -> tuple[float, np.ndarray]:
+        d_outputs = np.empty_like(outputs)
+        return _loss(outputs, next_outputs, batch.actions, batch.rewards, batch.discounts, d_outputs), d_outputs

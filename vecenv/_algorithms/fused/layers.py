@@ -8,7 +8,7 @@ from vecenv._algorithms.fused.compiling import Flag, Matrix, OutMatrix, OutVecto
 from vecenv._algorithms.fused.weights import Weights
 from vecenv._policies.distributions import nan_error
 from vecenv._policies.stock import NotStock
-from vecenv._policies.structure import Layers, OwnModule
+from vecenv._policies.structure import Layers
 
 NONE, TANH, RELU, LEAKY_RELU, ELU, GELU, SILU, CLIP = range(8)
 #: Each activation's code, and the attribute that holds its setting.
@@ -23,24 +23,25 @@ _ACTIVATIONS = {
 }
 # A network is a table with one row for each layer, and these columns. `BEFORE` counts the outputs of earlier layers.
 N_IN, N_OUT, WEIGHT, BIAS, BEFORE, ACTIVATION, SETTING = range(7)
-_Table = types.float64[:, ::1]
+Table = types.float64[:, ::1]
 # For so few rows, plain loops are done before BLAS has packed its operands.
 _FEW_ROWS = 4
 f32 = np.float32
 ZERO, HALF, ONE = f32(0), f32(0.5), f32(1)
+_SATURATED = f32(7.9053111)
 
 
 # The C library's tanh, exp and erf do not vectorize. These rational functions do, and are right to within a few
 # roundings of float32. Their coefficients are those published with the Eigen library.
 @helper
-def _tanh(x: f32) -> f32:
-    x = f32(7.9988117) if x > f32(7.9988117) else x
-    x = f32(-7.9988117) if x < f32(-7.9988117) else x
+def tanh(x: f32) -> f32:
     s = x * x
     p = f32(-8.60467152213735e-11) + s * (f32(2.00018790482477e-13) + s * f32(-2.76076847742355e-16))
     p = f32(6.37261928875436e-04) + s * (f32(1.48572235717979e-05) + s * (f32(5.12229709037114e-08) + s * p))
     q = f32(2.26843463243900e-03) + s * (f32(1.18534705686654e-04) + s * f32(1.19825839466702e-06))
-    return x * (f32(4.89352455891786e-03) + s * p) / (f32(4.89352518554385e-03) + s * q)
+    y = x * (f32(4.89352455891786e-03) + s * p) / (f32(4.89352518554385e-03) + s * q)
+    # Exactly 1, whatever the rounding: Adam would turn the slightest slope into full steps.
+    return ONE if x > _SATURATED else -ONE if x < -_SATURATED else y
 
 
 @helper
@@ -58,7 +59,7 @@ def _erf(x: f32) -> f32:
 @helper
 def _expm1(x: f32) -> f32:
     """For x <= 0."""
-    t = _tanh(HALF * x)
+    t = tanh(HALF * x)
     return (t + t) / (ONE - t)
 
 
@@ -67,7 +68,7 @@ def _activate(code: int, setting: f32, y: np.ndarray, slopes: np.ndarray) -> Non
     """Apply an activation in place. Its slopes are kept, except where they follow from its output."""
     if code == TANH:
         for i in range(len(y)):
-            y[i] = _tanh(y[i])
+            y[i] = tanh(y[i])
     elif code == RELU:
         for i in range(len(y)):
             y[i] = ZERO if y[i] < 0 else y[i]
@@ -88,7 +89,7 @@ def _activate(code: int, setting: f32, y: np.ndarray, slopes: np.ndarray) -> Non
     elif code == SILU:
         for i in range(len(y)):
             x = y[i]
-            share = HALF + HALF * _tanh(HALF * x)
+            share = HALF + HALF * tanh(HALF * x)
             y[i], slopes[i] = x * share, share + x * share * (ONE - share)
     elif code == CLIP:
         for i in range(len(y)):
@@ -108,7 +109,7 @@ def _part(work: np.ndarray, table: np.ndarray, n_rows: int, section: int, layer:
     return work[start : start + n_rows * int(table[layer, N_OUT])]
 
 
-@kernel(OutVector, _Table, Matrix, OutVector)
+@kernel(OutVector, Table, Matrix, OutVector)
 def _forward(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, work: np.ndarray) -> None:
     n_rows, x = len(inputs), inputs
     if inputs.shape[1] != table[0, N_IN]:  # nothing below checks bounds
@@ -133,8 +134,8 @@ def _forward(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, work: n
         x = y
 
 
-@kernel(OutVector, _Table, Matrix, OutMatrix)
-def _infer(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> int:
+@kernel(OutVector, Table, Matrix, OutMatrix)
+def infer(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> int:
     """Return the first row that has a NaN, or -1."""
     n_rows, n_out = outputs.shape
     work = np.empty(2 * n_rows * int(table[-1, BEFORE] + n_out), f32)
@@ -147,7 +148,7 @@ def _infer(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, outputs: 
     return bad_row
 
 
-@kernel(OutVector, _Table, Matrix, OutVector, Matrix, OutVector, OutMatrix)
+@kernel(OutVector, Table, Matrix, OutVector, Matrix, OutVector, OutMatrix)
 def _backward(
     weights: np.ndarray,
     table: np.ndarray,
@@ -202,7 +203,7 @@ _NO_VECTOR, _NO_MATRIX = np.empty(0, f32), np.empty((0, 0), f32)
 
 
 class Mlp:
-    """Linear layers, each with one activation at most. With none at all, it passes its inputs on."""
+    """Linear layers, each with one activation at most."""
 
     def __init__(self, layers: Layers, weights: Weights) -> None:
         rows: list[list[float]] = []
@@ -213,51 +214,40 @@ class Mlp:
                     raise NotStock("the sizes of its layers do not fit together")
                 bias = -1 if layer.bias is None else weights.claim(layer.bias)
                 rows.append([n_in, n_out, weights.claim(layer.weight), bias, before, NONE, 0])
-            elif rows and rows[-1][ACTIVATION] == NONE and _is_covered(layer):
+            else:
                 code, setting = _ACTIVATIONS[type(layer)]
                 rows[-1][ACTIVATION:] = code, getattr(layer, setting) if setting else 0
-            else:
-                raise NotStock(
-                    f"it has the layer {type(layer.module if isinstance(layer, OwnModule) else layer).__name__}"
-                )
-        self._weights, self._table, self._has_layers = weights, np.array(rows, np.float64), bool(rows)
-        self._n_outputs = int(rows[-1][N_OUT]) if rows else 0
+        self._weights, self.table = weights, np.array(rows, np.float64)
+        self.n_outputs = int(rows[-1][N_OUT])
         self._width, self._work = int(sum(row[N_OUT] for row in rows)), _NO_VECTOR
         self._outputs = _NO_MATRIX
-        #: The multiplications of its largest layer, for one row.
-        self.largest = int(max((row[N_IN] * row[N_OUT] for row in rows), default=0))
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """Return the outputs in a fresh array, and keep nothing."""
-        if not self._has_layers:
-            return inputs
-        outputs = np.empty((len(inputs), self._n_outputs), f32)
-        if (row := _infer(self._weights.values, self._table, inputs, outputs)) >= 0:
+        outputs = np.empty((len(inputs), self.n_outputs), f32)
+        if (row := infer(self._weights.values, self.table, inputs, outputs)) >= 0:
             raise nan_error(row, len(inputs))
         return outputs
 
     def forward(self, inputs: np.ndarray) -> np.ndarray:
         """Return the outputs, which the next call overwrites, and keep what `backward` needs."""
-        if not self._has_layers:
-            return inputs
         n_rows, self._inputs = len(inputs), inputs
         if n_rows != len(self._outputs):
             self._work = np.empty(3 * n_rows * self._width, f32)
-            self._outputs = self._work[: n_rows * self._width][-n_rows * self._n_outputs :].reshape(n_rows, -1)
-        _forward(self._weights.values, self._table, inputs, self._work)
+            self._outputs = self._work[: n_rows * self._width][-n_rows * self.n_outputs :].reshape(n_rows, -1)
+        _forward(self._weights.values, self.table, inputs, self._work)
         return self._outputs
 
     def backward(self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True) -> np.ndarray:
         """Write the gradients of the weights, and with `to_inputs` return that of the latest inputs."""
-        if not self._has_layers:
-            return d_outputs
         d_inputs = np.empty(self._inputs.shape, f32) if to_inputs else _NO_MATRIX
         d_weights = self._weights.gradients if to_weights else _NO_VECTOR
-        _backward(self._weights.values, self._table, self._inputs, self._work, d_outputs, d_weights, d_inputs)
+        _backward(self._weights.values, self.table, self._inputs, self._work, d_outputs, d_weights, d_inputs)
         return d_inputs
 
 
-def _is_covered(layer: object) -> bool:
+def is_activation(layer: object) -> bool:
+    """Whether it is one that the kernels have."""
     if isinstance(layer, nn.Hardtanh) and layer.min_val != -layer.max_val:
         return False
     return type(layer) in _ACTIVATIONS and getattr(layer, "approximate", "none") == "none"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from vecenv._algorithms.fused.distributions import Distribution
-from vecenv._algorithms.fused.features import features_of
+from vecenv._algorithms.fused.features import Extractor, TorchExtractor, extractor_of
 from vecenv._algorithms.fused.layers import Mlp
+from vecenv._algorithms.fused.operations import Operation, modules_in, operation_of
 from vecenv._algorithms.fused.optimizers import FusedOptimizer
-from vecenv._algorithms.fused.threads import SMALL_PRODUCT, blas_threads
+from vecenv._algorithms.fused.threads import SHARED_PRODUCT, SMALL_PRODUCT, blas_threads
 from vecenv._algorithms.fused.weights import Weights
 from vecenv._batches import map_arrays
 from vecenv._policies.distributions import publish
 from vecenv._policies.networks import parameter_lister
 from vecenv._policies.policy import LeanPolicy, RecurrentState, env_actions
 from vecenv._policies.stock import NotStock
-from vecenv._policies.structure import Layers
+from vecenv._policies.structure import Layers, Network
+from vecenv._policies.threads import OneThread
 from vecenv._types import Observations
+
+_AS_IT_IS = nullcontext()
 
 
 class FusedModel(ABC):
@@ -31,11 +36,14 @@ class FusedModel(ABC):
     """
 
     distribution: Distribution | None = None
+    #: That of the network which acts.
+    extractor: Extractor
 
     def __init__(self, model: Any, lean: LeanPolicy) -> None:
         self.model, self.lean, self.policy, self.networks = model, lean, lean.policy, lean.structure.networks
         space = self.policy.observation_space
-        self.features, *_ = [features_of(space, network.features) for network in self.networks.values()]
+        #: Whether some operation is called in torch, and the multiplications of its largest layer for one row.
+        self.runs_torch, self._torch_size = False, 0
         #: The multiplications of the largest layer, for one row.
         self.largest = 0
         self._weights: list[Weights] = []
@@ -43,18 +51,35 @@ class FusedModel(ABC):
         self._shape = space.shape if isinstance(space, spaces.Box) else None
         self._action_shape = -1, *self.policy.action_space.shape
 
-    def weights_of(self, module: nn.Module) -> Weights:
-        self._weights.append(Weights(parameter_lister(module)))
+    def weights_of(self, module: nn.Module, without: nn.Module | None = None) -> Weights:
+        self._weights.append(Weights(parameter_lister(module, without)))
         return self._weights[-1]
 
-    def optimizer_of(self, weights: Weights, find: Callable[[], Optimizer]) -> FusedOptimizer:
-        self._optimizers.append((FusedOptimizer(weights), find))
+    def optimizer_of(
+        self, weights: Weights, find: Callable[[], Optimizer], idle: nn.Module | None = None
+    ) -> FusedOptimizer:
+        self._optimizers.append((FusedOptimizer(weights, list(idle.parameters()) if idle else ()), find))
         return self._optimizers[-1][0]
 
-    def mlp(self, layers: Layers, weights: Weights) -> Mlp:
-        network = Mlp(layers, weights)
-        self.largest = max(self.largest, network.largest)
-        return network
+    def operation(self, layers: Layers, weights: Weights) -> Operation:
+        operation = operation_of(layers, weights)
+        self.largest = max([self.largest, *(each.weight.numel() for each in layers if isinstance(each, nn.Linear))])
+        self.runs_torch |= bool(layers) and not isinstance(operation, Mlp)
+        return operation
+
+    def extractor_of(self, network: Network, weights: Weights | None) -> Extractor:
+        extractor = extractor_of(network, weights)
+        if isinstance(extractor, TorchExtractor):
+            self.runs_torch = True
+            for part in (part for module in modules_in(network.features) for part in module.modules()):
+                sizes = [each.numel() for each in part.parameters(recurse=False)]
+                plain = isinstance(part, nn.Linear) or all(each.ndim < 2 for each in part.parameters(recurse=False))
+                self._torch_size = max([self._torch_size, *(sizes if plain else [SHARED_PRODUCT])])
+        return extractor
+
+    def torch_threads(self, n_rows: int) -> AbstractContextManager[None]:
+        """torch's threads only slow down small linear layers."""
+        return OneThread() if self.runs_torch and n_rows * self._torch_size < SHARED_PRODUCT else _AS_IT_IS
 
     def is_current(self) -> bool:
         """False once a parameter was replaced by another object."""
@@ -74,9 +99,11 @@ class FusedModel(ABC):
     def train_with_threads(self, *args: int, **kwargs: int) -> None:
         model = self.model
         rows = kwargs.get("batch_size") or getattr(model, "batch_size", 0) or model.n_steps * model.n_envs
-        if rows * self.largest <= SMALL_PRODUCT:
+        if rows * self.largest <= SMALL_PRODUCT and not self.runs_torch:
             return self.train(*args, **kwargs)
-        with blas_threads(rows * self.largest):
+        # Two pools of threads that take turns would spin against each other.
+        torch_shares = rows * self._torch_size >= SHARED_PRODUCT
+        with blas_threads(0 if torch_shares else rows * self.largest), self.torch_threads(rows):
             self.train(*args, **kwargs)
 
     @abstractmethod
@@ -97,6 +124,7 @@ class FusedModel(ABC):
         """Return what the policy's `predict` does."""
         if type(observation) is np.ndarray and self._shape in (observation.shape, observation.shape[1:]):
             batched = observation.shape != self._shape
+            observation = observation if batched else observation[None]
         elif isinstance(observation, tuple):
             return self.lean.predict(observation)  # which explains what is wrong with that
         else:
@@ -104,7 +132,7 @@ class FusedModel(ABC):
             observation = map_arrays(lambda tensor: tensor.numpy(), tensors)
         if self.policy.training:
             self.lean.set_training_mode(False)
-        actions = self.actions(self.features(observation), deterministic)
+        actions = self.actions(self.extractor.infer(observation), deterministic)
         actions = env_actions(self.policy, actions.reshape(self._action_shape))
         return actions if batched else actions[0, ...], state
 

@@ -62,9 +62,7 @@ def _evaluate_normal(
 
 
 @kernel(Matrix, Matrix, Matrix, OutMatrix, OutVector)
-def _draw_normal(
-    mean: np.ndarray, std: np.ndarray, noise: np.ndarray, points: np.ndarray, log_probs: np.ndarray
-) -> bool:
+def draw(mean: np.ndarray, std: np.ndarray, noise: np.ndarray, points: np.ndarray, log_probs: np.ndarray) -> bool:
     for row in range(len(mean)):
         for k in range(mean.shape[1]):
             points[row, k] = mean[row, k] + noise[row, k] * std[0, k]
@@ -116,19 +114,19 @@ class _LearntStd(_Normal, OnPolicyDistribution):
 
     def __init__(self, weights: Weights, log_std: Tensor) -> None:
         start = weights.claim(log_std)
-        self._weights, self._place, self._noise = weights, slice(start, start + log_std.numel()), Noise()
+        self._weights, self.place, self.noise = weights, slice(start, start + log_std.numel()), Noise()
 
 
 class Gaussian(_LearntStd):
     """The on-policy algorithms' distribution for a Box."""
 
     def _std(self) -> np.ndarray:
-        return np.exp(self._weights.values[None, self._place])
+        return np.exp(self._weights.values[None, self.place])
 
     def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         actions, log_probs = np.empty_like(outputs), np.empty(len(outputs), f32)
         self.latest = outputs, (std := self._std())
-        if not _draw_normal(outputs, std, self._noise.normal(outputs.shape), actions, log_probs):
+        if not draw(outputs, std, self.noise.normal(outputs.shape), actions, log_probs):
             lean.checked_std(torch.from_numpy(std))
         return actions, log_probs
 
@@ -140,7 +138,7 @@ class Gaussian(_LearntStd):
         return self._evaluate(outputs, self._std(), actions)
 
     def backward(self, d_log_probs: np.ndarray, d_entropy: float) -> np.ndarray:
-        d_mean, self._weights.gradients[self._place] = self._backward(d_log_probs, d_entropy)
+        d_mean, self._weights.gradients[self.place] = self._backward(d_log_probs, d_entropy)
         return d_mean
 
 
@@ -154,7 +152,7 @@ class StateDependent(_LearntStd):
 
     def _matrix_std(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the standard deviation of each element of the random matrix, and its slope in `log_std`."""
-        log_std = self._weights.values[self._place].reshape(self._shape[0], -1)
+        log_std = self._weights.values[self.place].reshape(self._shape[0], -1)
         if self._stock.use_expln:
             below, above = np.exp(np.minimum(log_std, 0)), np.maximum(log_std, 0) + f32(self._stock.epsilon)
             std, slope = (
@@ -225,7 +223,7 @@ class StateDependent(_LearntStd):
         latent, spread, twice_d_variance = self._latent, self._spread, d_log_std / self.latest[1] ** 2
         d_spread = d_spread + spread * product(latent * latent, twice_d_variance, True)
         d_spread = d_spread if self._slope.shape == self._shape else d_spread.sum(1, keepdims=True)
-        self._weights.gradients[self._place] = (d_spread * self._slope).ravel()
+        self._weights.gradients[self.place] = (d_spread * self._slope).ravel()
         if self.learns_latent:
             self.d_latent = latent * product(twice_d_variance, (spread * spread).T.copy(), False)
 
@@ -238,11 +236,11 @@ class Squashed(_Normal):
     """SAC's distribution: the tanh of a normal draw. Its `latent` is the logarithm of the standard deviation."""
 
     def __init__(self, stock: Any) -> None:
-        self._stock, self._noise = stock, Noise()
+        self._stock, self.noise = stock, Noise()
 
     def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         std = np.exp(latent)
-        self._offset = self._noise.normal(outputs.shape) * std
+        self._offset = self.noise.normal(outputs.shape) * std
         log_probs = self._evaluate(outputs, std, outputs + self._offset)[0]
         self._actions = actions = _tanh(self._points)
         return actions, log_probs - np.log(1 - actions * actions + f32(self._stock.epsilon)).sum(1)

@@ -1,6 +1,7 @@
 """Adam, AdamW, RMSprop and RMSpropTFLike. The state stays in torch's optimizer, as views of flat arrays."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def _adam(
     """Kingma and Ba (2015). `decay` goes into the gradient, while AdamW scales the weights by `kept` instead."""
     amsgrad = len(largest_square) > 0
     for i in range(len(weights)):
-        gradient = gradients[i] + decay * weights[i]
+        gradient = gradients[i] + (decay * weights[i] if decay else ZERO)
         mean[i] = first = _flushed(mean[i] + share1 * (gradient - mean[i]))
         square[i] = second = _flushed(square[i] + share2 * (gradient * gradient - square[i]))
         if amsgrad:
@@ -82,7 +83,7 @@ def _rmsprop(
     inside, outside = (eps, ZERO) if like_tensorflow else (ZERO, eps)
     centered, has_momentum = len(mean) > 0, len(velocity) > 0
     for i in range(len(weights)):
-        gradient = gradients[i] + decay * weights[i]
+        gradient = gradients[i] + (decay * weights[i] if decay else ZERO)
         square[i] = variance = _flushed(square[i] + share * (gradient * gradient - square[i]))
         if centered:
             mean[i] = _flushed(mean[i] + share * (gradient - mean[i]))
@@ -94,21 +95,29 @@ def _rmsprop(
 
 
 class FusedOptimizer:
-    """Steps `weights` by their `gradients`, with the settings and the state of the optimizer that was last checked."""
+    """Steps `weights` by their `gradients`, with the settings and the state of the optimizer that was last checked.
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    :param idle: further parameters that the optimizer may list, and that its loss gives no gradient.
+    """
+
+    def __init__(self, weights: Weights, idle: Collection[torch.Tensor] = ()) -> None:
+        self._weights, self._idle = weights, set(map(id, idle))
         self._state: dict[str, Flat] = {}
 
     def check(self, optimizer: Optimizer) -> None:
         """Raise `NotStock` unless `step` would do what the optimizer's own does now."""
         check_optimizer(optimizer, (Adam, AdamW, RMSprop, RMSpropTFLike), ("maximize", "differentiable", "capturable"))
         self._optimizer, self._group, parameters = optimizer, optimizer.param_groups[0], self._weights.parameters
-        if not (self._weights.are_listed(self._group["params"]) and all(each.requires_grad for each in parameters)):
-            raise NotStock("some parameters are frozen, or are not those of the optimizer")
+        listed = self._group["params"]
+        if not self._weights.are_listed(
+            [each for each in listed if id(each) not in self._idle] if self._idle else listed
+        ):
+            raise NotStock("its parameters are not those of the optimizer")
         check_gradients(parameters)
         self._entries: list[Any] = [*map(optimizer.state.get, parameters)]
-        if not any(self._entries):
+        #: Whether some parameters sit steps out, or have done so. torch's own step then serves.
+        self._uneven = not all(each.requires_grad for each in parameters) or any(self._entries) != all(self._entries)
+        if self._uneven or not any(self._entries):
             self._state = {}
             return
         names = self._names()
@@ -125,18 +134,20 @@ class FusedOptimizer:
                 if [each.numel() for each in tensors] != sizes or any(each.dtype != torch.float32 for each in tensors):
                     raise NotStock("the optimizer's state does not fit the parameters")
                 self._state[name] = Flat(tensors)
-        if "step" in self._state and len(set(self._state["step"].array.tolist())) > 1:
-            raise NotStock("its parameters have had different numbers of steps")
+        self._uneven = "step" in self._state and len(set(self._state["step"].array.tolist())) > 1
 
     def step(self, max_norm: float = math.inf) -> None:
         """Clip the gradients to that norm, and take a step."""
         weights, group = self._weights, self._group
         weights.unpublished = True
-        if not math.isfinite(_clip(weights.gradients, max_norm)):
+        uneven = self._uneven or weights.unreached
+        if not math.isfinite(_clip(weights.gradients, math.inf if uneven else float(max_norm))):
             raise ValueError(
                 "The gradients have invalid values: NaN (nan) or infinity. Either an observation or a reward was, "
                 "which VecCheckNan would locate, or training diverged: lower the learning rate."
             )
+        if uneven:
+            return self._step_in_torch(max_norm)
         if not self._state:
             self._create_state()
         state, kind, rate, decay = self._state, type(self._optimizer), group["lr"], group["weight_decay"]
@@ -151,12 +162,20 @@ class FusedOptimizer:
             settings = rate, 1 - group["alpha"], group["eps"], decay, group["momentum"], kind is RMSpropTFLike
             _rmsprop(weights.values, weights.gradients, *moments, *settings)
             return
-        (beta1, beta2), count = group["betas"], state["step"].array.item(0)
+        (beta1, beta2), count = map(float, group["betas"]), state["step"].array.item(0)
         largest = state["max_exp_avg_sq"].array if group["amsgrad"] else _ABSENT
         moments = state["exp_avg"].array, state["exp_avg_sq"].array, largest
         decays = (0.0, 1 - rate * decay) if group.get("decoupled_weight_decay", kind is AdamW) else (float(decay), 1.0)
         corrected = rate / (1 - beta1**count), 1 - beta1, 1 - beta2, (1 - beta2**count) ** -0.5, group["eps"]
         _adam(weights.values, weights.gradients, *moments, *corrected, *decays)
+
+    def _step_in_torch(self, max_norm: float) -> None:
+        self._uneven = True
+        self._optimizer.zero_grad()
+        self._weights.publish()
+        if math.isfinite(max_norm):
+            torch.nn.utils.clip_grad_norm_(self._weights.parameters, max_norm)
+        self._optimizer.step()
 
     def _names(self) -> list[str]:
         group = self._group

@@ -64,7 +64,7 @@ class PPO(ActorCritic):
                 if model.normalize_advantage and n > 1:
                     standardize(batch.advantages)
                 gradients = np.empty((n, 1), f32), np.empty(n, f32)
-                history.append(losses := _loss(*self.evaluate(batch), *batch[2:], *settings, *gradients))
+                history.append(losses := _loss(*self.evaluate(batch), *batch[3:], *settings, *gradients))
                 if stop := losses[3] > kl_limit:
                     break
                 self.descend(*gradients)
@@ -80,6 +80,6 @@ class PPO(ActorCritic):
             value_loss=value_loss.mean(),
             approx_kl=f32(kl[epoch_start:].mean()),
             clip_fraction=clipped.mean(),
-            loss=float(policy_loss[-1] + model.ent_coef * entropy_loss[-1] + model.vf_coef * value_loss[-1]),
+            loss=float(policy_loss[-1] + float(model.ent_coef) * entropy_loss[-1] + settings[2] * value_loss[-1]),
             **ranges,
         )

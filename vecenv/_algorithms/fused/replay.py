@@ -1,5 +1,7 @@
-"""What the off-policy algorithms share: samples from the replay buffer, and twin critics."""
+"""What the off-policy algorithms share: samples from the replay buffer, and Q-learning's loop."""
 
+import math
+from abc import abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +13,16 @@ from vecenv._algorithms.buffers import is_plain_replay
 from vecenv._algorithms.fused.model import FusedModel
 from vecenv._batches import map_arrays
 from vecenv._policies.policy import LeanPolicy
+from vecenv._types import Observations
 
 f32 = np.float32
 
 
 class Transitions(NamedTuple):
-    features: np.ndarray
+    observations: Observations
     actions: np.ndarray
     rewards: np.ndarray
-    next_features: np.ndarray
+    next_observations: Observations
     #: What the next state's value is multiplied by: 0 at the end of an episode.
     discounts: np.ndarray
 
@@ -42,9 +45,7 @@ class OffPolicy(FusedModel):
         observations, actions, next_observations, dones, rewards, discounts = data
         discounts = ((1 - dones) * (self.model.gamma if discounts is None else discounts)).astype(f32, copy=False)
         actions, rewards = np.ascontiguousarray(actions, f32), rewards.astype(f32, copy=False).ravel()
-        return Transitions(
-            self.features(observations), actions, rewards, self.features(next_observations), discounts.ravel()
-        )
+        return Transitions(observations, actions, rewards, next_observations, discounts.ravel())
 
 
 def _sample_plain(buffer: ReplayBuffer, size: int, normalizer: VecNormalize | None) -> list[Any]:
@@ -64,46 +65,46 @@ def _sample_plain(buffer: ReplayBuffer, size: int, normalizer: VecNormalize | No
     return [before, gather(buffer.actions), after, dones, rewards, None]
 
 
-class WithCritics(OffPolicy):
-    """A model whose policy has a `ContinuousCritic`, and a target of it."""
+class QLearning(OffPolicy):
+    """A model whose policy has one network with outputs for each action, and a target of it."""
 
     def __init__(self, model: Any, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
-        self.critic_weights, self.target_weights = map(self.weights_of, (self.policy.critic, self.policy.critic_target))
-        self.critics = [self.mlp(head, self.critic_weights) for head in self.networks["critic"].heads]
-        self._targets = [self.mlp(head, self.target_weights) for head in self.networks["critic_target"].heads]
-        self._critic_optimizer = self.optimizer_of(self.critic_weights, lambda: self.policy.critic.optimizer)
-        self._from_actor: list[np.ndarray] = []
+        trained, target = self.networks.values()
+        weights, target_weights = self.weights_of(trained.model), self.weights_of(target.model)
+        self.extractor, self._target_extractor = (
+            self.extractor_of(trained, weights),
+            self.extractor_of(target, target_weights),
+        )
+        self._q, self._target = (
+            self.operation(trained.heads[0], weights),
+            self.operation(target.heads[0], target_weights),
+        )
+        self._optimizer = self.optimizer_of(weights, lambda: self.policy.optimizer, idle=target.model)
 
-    def lowest_target(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        inputs = np.concatenate([features, actions], 1)
-        return np.minimum.reduce([target(inputs) for target in self._targets]).ravel()
+    @abstractmethod
+    def greedy(self, outputs: np.ndarray) -> np.ndarray:
+        """Return the best action for each row."""
 
-    def fit_critics(self, batch: Transitions, targets: np.ndarray, scale: float) -> float:
-        """Take a step on `scale` times the sum of the critics' mean squared errors, and return that loss."""
-        inputs, loss, self._from_actor = np.concatenate([batch.features, batch.actions], 1), 0.0, []
-        for critic in self.critics:
-            errors = critic.forward(inputs) - targets[:, None]
-            critic.backward(errors * f32(2 * scale / len(errors)))
-            loss += scale * float((errors * errors).sum()) / len(errors)
-        self._critic_optimizer.step()
-        return loss
+    @abstractmethod
+    def loss(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Transitions) -> tuple[float, np.ndarray]:
+        """Return the loss, and its gradient in `outputs`. `next_outputs` are the target's."""
 
-    def lowest_value(self, features: np.ndarray, actions: np.ndarray, n_critics: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the lowest value among the first critics, and the gradient of minus its mean in `actions`."""
-        inputs, critics = np.concatenate([features, actions], 1), self.critics[:n_critics]
-        values = np.concatenate([critic.forward(inputs) for critic in critics], 1)
-        lowest = values.argmin(1)[:, None]
-        self._from_actor = [(lowest == index) * f32(-1 / len(inputs)) for index in range(n_critics)]
-        parts = [each.backward(d, to_inputs=True, to_weights=False) for each, d in zip(critics, self._from_actor)]
-        return values.min(1), np.add.reduce(parts)[:, features.shape[1] :]
+    def actions(self, features: np.ndarray, deterministic: bool) -> np.ndarray:
+        return self.greedy(self._q(features))
 
-    def settle(self) -> None:
-        if self._from_actor:  # SB3 leaves the gradients of the actor's loss added to the critics' own
-            gradients = self.critic_weights.gradients
-            own, gradients[:] = gradients.copy(), 0
-            for critic, d_values in zip(self.critics, self._from_actor):
-                critic.backward(d_values)
-            gradients += own
-            self._from_actor = []
-        super().settle()
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self.update_learning_rate(self.policy.optimizer)
+        losses, max_norm = [], self.model.max_grad_norm
+        for _ in range(gradient_steps):
+            batch = self.sample(batch_size)
+            next_outputs = self._target(self._target_extractor.infer(batch.next_observations))
+            loss, d_outputs = self.loss(
+                self._q.forward(self.extractor.forward(batch.observations)), next_outputs, batch
+            )
+            d_features = self._q.backward(d_outputs, to_inputs=self.extractor.learns)
+            if self.extractor.learns:
+                self.extractor.backward(d_features)
+            self._optimizer.step(math.inf if max_norm is None else max_norm)
+            losses.append(loss)
+        self.record(gradient_steps, loss=mean(losses))

@@ -12,7 +12,7 @@ import torch
 #: Up to here, BLAS keeps to one thread by itself.
 SMALL_PRODUCT = 2**18
 # From here on, a second thread pays.
-_SHARED_PRODUCT = 2**22
+SHARED_PRODUCT = 2**22
 
 
 @cache
@@ -23,7 +23,7 @@ def _blas_libraries() -> list[threadpoolctl.LibController]:
 @contextmanager
 def blas_threads(largest_product: int) -> Iterator[None]:
     """Let large matrix products use as many threads as torch would, and small ones a single thread."""
-    wanted = torch.get_num_threads() if largest_product >= _SHARED_PRODUCT else 1
+    wanted = torch.get_num_threads() if largest_product >= SHARED_PRODUCT else 1
     changed = [(library, count) for library in _blas_libraries() if (count := library.num_threads) != wanted]
     try:
         for library, _ in changed:

@@ -33,6 +33,8 @@ class Weights:
         self.gradients = np.zeros(size, np.float32)
         #: Whether `gradients` has changed since torch's `.grad` was last set.
         self.unpublished = False
+        #: The parameters that the latest loss did not depend on.
+        self.unreached: set[Tensor] = set()
         self._flat: Flat | None = None
 
     def claim(self, parameter: Tensor) -> int:
@@ -40,6 +42,10 @@ class Weights:
         if id(parameter) not in self._unclaimed:
             raise NotStock("it uses a parameter in two places")
         return self._unclaimed.pop(id(parameter))
+
+    def claim_gradient(self, parameter: Tensor) -> np.ndarray:
+        start = self.claim(parameter)
+        return self.gradients[start : start + parameter.numel()].reshape(parameter.shape)
 
     def are_listed(self, parameters: list[Parameter] | None = None) -> bool:
         """Whether `parameters`, or else the network's current ones, are the same objects in the same order."""
@@ -68,4 +74,4 @@ class Weights:
         if self.unpublished and self._flat:
             self.unpublished = False
             for parameter, gradient in zip(self.parameters, self._flat.split(self.gradients.copy())):
-                parameter.grad = gradient
+                parameter.grad = gradient if parameter.requires_grad and parameter not in self.unreached else None

@@ -6,22 +6,21 @@ import signal
 import sys
 import threading
 import time
-from functools import partial
 
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from torch import nn
 
 import vecenv
 from tests.envs import IMAGE, Sampled, cartpole, pendulum, replacing
 from tests.oracle import assert_same, run_script, weights_of
 from tests.vecenv.algorithms.fused.closeness import assert_close, assert_runs_like_stock
-from tests.vecenv.algorithms.models import build, plain
+from tests.vecenv.algorithms.models import CONTRIB_ACTIONS, build, classes, plain
+from vecenv import contrib
 from vecenv.rollout import AsyncPPO, AsyncSAC, DistributedPPO, DistributedSAC
-from vecenv.serialize import load_model, resumable_learn, save_stable_model
+from vecenv.serialize import load_model, load_policy, resumable_learn, save_stable_model
 
 
 class Acting(BaseCallback):
@@ -42,9 +41,12 @@ def learning_with(act):
     return script
 
 
-@pytest.mark.parametrize("name", ["PPO", "A2C", "DQN", "SAC"])
+@pytest.mark.parametrize("name", ["PPO", "A2C", "DQN", "SAC", "MaskablePPO", "RecurrentPPO"])
 def test_callbacks_see_sb3s_variables_and_current_weights(name):
     wanted = ["obs_tensor", "values", "log_probs", "clipped_actions", "n_steps", "buffer_actions", "actions", "new_obs"]
+    wanted += ["action_masks", "lstm_states", "episode_starts"]
+    if name == "MaskablePPO":
+        wanted.remove("clipped_actions")  # which it does not have
 
     def look(callback):
         assert callback.locals["self"] is callback.model
@@ -83,20 +85,20 @@ def test_a_change_takes_effect(name, change):
     assert_runs_like_stock(name, learning_with(act))
 
 
-def test_a_hook_added_midway_is_called_on_the_default_path():
+@pytest.mark.parametrize("name", ["PPO", "MaskablePPO", "RecurrentPPO"])
+def test_a_hook_added_midway_is_called_on_the_default_path(name):
     def act(callback):
         if callback.n_calls == 15:
             callback.model.policy.value_net.register_forward_hook(lambda module, inputs, output: 2 * output)
 
     with pytest.warns(UserWarning, match="despite fused=True, because Linear has a hook"):
-        assert_runs_like_stock("PPO", learning_with(act))
+        assert_runs_like_stock(name, learning_with(act))
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"env_fn": partial(Sampled, IMAGE)}, "its observations are images"),
-        ({"policy_kwargs": {"activation_fn": nn.Mish}}, "it has the layer Mish"),
+        ({"policy_kwargs": {"optimizer_kwargs": {"maximize": True}}}, "it uses maximize"),
         ({"policy_kwargs": {"optimizer_class": torch.optim.SGD}}, "SGD"),
     ],
 )
@@ -129,7 +131,24 @@ def test_load_model_fuses_what_stock_sb3_trained(tmp_path):
         load_model(tmp_path, pendulum(), algorithm=type("Own", (sb3.SAC,), {}), fused=True)
 
 
-@pytest.mark.parametrize(("kind", "env_fn"), [(vecenv.PPO, cartpole), (vecenv.SAC, pendulum)])
+@pytest.mark.parametrize("name", CONTRIB_ACTIONS)
+def test_a_checkpoint_of_sb3_contribs_algorithms_loads_and_plays(name, tmp_path):
+    stock, ours = classes(name)
+    save_stable_model(tmp_path / "ours", model := build(ours, fused=True).learn(24))
+    observations, options = model.env.reset(), {"action_masks": None} if name == "MaskablePPO" else {}
+    expected = stock.load(tmp_path / "ours/model.pkl", device="cpu").predict(observations, deterministic=True)[0]
+    assert_close(
+        load_policy("auto", tmp_path / "ours").predict(observations, deterministic=True, **options)[0], expected
+    )
+    assert type(load_model(tmp_path / "ours", build(ours).env)) is ours
+    save_stable_model(tmp_path / "stock", build(stock))
+    assert load_model(tmp_path / "stock", build(ours).env, fused=True).learn(24)._fast.fused()
+
+
+@pytest.mark.parametrize(
+    ("kind", "env_fn"),
+    [(vecenv.PPO, cartpole), (vecenv.SAC, pendulum), (contrib.RecurrentPPO, cartpole), (contrib.TQC, pendulum)],
+)
 def test_resuming_changes_no_bit(tmp_path, kind, env_fn):
     def crash(variables, _):
         return 1 / (variables["self"].num_timesteps - 60) != 0
@@ -175,7 +194,8 @@ def test_ctrl_c_stops_an_endless_update():
 
 @pytest.mark.extended
 def test_a_later_process_compiles_nothing_and_its_workers_have_no_numba(tmp_path):
-    build(vecenv.PPO, fused=True).learn(24)
+    for kind in (vecenv.A2C, vecenv.DQN):
+        build(kind, fused=True).learn(24)
     code = """
         import gymnasium as gym, vecenv
         def make():
@@ -197,3 +217,28 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     with pytest.raises(ModuleNotFoundError, match=r"vecenv\[fused\]"):
         build(vecenv.PPO, fused=True)
+
+
+@pytest.mark.extended
+def test_the_check_at_start_leaves_the_generators_to_other_threads(tmp_path):
+    build(vecenv.A2C, fused=True).learn(24)
+    code = """
+        import threading, time, warnings, numpy as np, vecenv
+        from concurrent.futures import ThreadPoolExecutor
+        warnings.simplefilter("error", UserWarning)
+        models = [vecenv.A2C("MlpPolicy", "CartPole-v1", fused=True) for _ in range(2)]
+        seeded, seed = [], np.random.seed
+        np.random.seed = lambda *args: seeded.append(args) or seed(*args)
+        with ThreadPoolExecutor(2) as pool:
+            print([bool(each._fast.fused()) for each in pool.map(lambda model: model.learn(200), models)], seeded)
+    """
+    assert run_script(tmp_path, code, fresh=True).stdout == "[True, True] []\n"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_device_auto_means_the_cpu_unless_there_are_images(tmp_path):
+    vecenv.SAC("MlpPolicy", pendulum(), fused=True).save(tmp_path / "model")
+    assert vecenv.SAC.load(tmp_path / "model", pendulum(), fused=True).learn(110)._fast.fused()
+    assert vecenv.PPO("CnnPolicy", Sampled(IMAGE), fused=True).device.type == "cuda"
+    with pytest.warns(UserWarning, match='device="cpu"'):
+        assert vecenv.A2C("MlpPolicy", cartpole(), device="cuda", fused=True).learn(10).device.type == "cuda"

@@ -15,18 +15,22 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 import vecenv
 from tests.conftest import on
-from tests.envs import CONTINUOUS, VECTOR, Sampled, cartpole
+from tests.envs import CONTINUOUS, DICT, IMAGE, VECTOR, Sampled, cartpole
 from tests.oracle import assert_same, weights_of
 from tests.vecenv.algorithms.fused.closeness import assert_runs_like_stock
-from tests.vecenv.algorithms.models import ACTIONS, build
+from tests.vecenv.algorithms.models import ACTIONS as SB3_ACTIONS
+from tests.vecenv.algorithms.models import CONTRIB_ACTIONS, assert_like_stock, build, classes
 
+ACTIONS = SB3_ACTIONS | CONTRIB_ACTIONS
 OBSERVATIONS = [VECTOR, spaces.Box(-1, 1, (2, 3), np.float64), spaces.Discrete(4), spaces.MultiDiscrete([2, 3])]
 OBSERVATIONS += [spaces.MultiBinary(3), spaces.Dict(a=VECTOR, b=spaces.Discrete(3))]
 # With a tiny `eps`, a gradient that is all rounding error takes a full step.
@@ -41,44 +45,88 @@ OPTIMIZERS = [
 ]
 
 
+class Idle(nn.Module):
+    """One layer is never used, and one is frozen and stays in evaluation mode."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.unused, self.frozen = nn.Linear(1, 1), nn.BatchNorm1d(size).requires_grad_(False).eval()
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.frozen.eval()
+        return self
+
+    def forward(self, x):
+        return self.frozen(x)
+
+
+PARTS = [nn.LayerNorm, nn.BatchNorm1d, lambda _: nn.Dropout(0.3), Idle]
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, space, part):
+        super().__init__(space, 6)
+        self.layers = nn.Sequential(nn.Linear(spaces.flatdim(space), 6), nn.Tanh(), part(6))
+
+    def forward(self, observations):
+        parts = observations.values() if isinstance(observations, dict) else [observations]
+        return self.layers(torch.cat([part.flatten(1) for part in parts], 1))
+
+
 @st.composite
 def scripts(draw, name):
     def one_of(*values):
         return draw(st.sampled_from(values))
 
-    observed, actions, (optimizer, rest) = one_of(*OBSERVATIONS), one_of(*ACTIONS[name]), one_of(*OPTIMIZERS)
-    widths, on_policy = st.lists(st.integers(2, 20), max_size=3), name in ("PPO", "A2C")
+    # sb3-contrib cannot build an LSTM over MultiDiscrete observations.
+    observable = [each for each in OBSERVATIONS if name != "RecurrentPPO" or not isinstance(each, spaces.MultiDiscrete)]
+    observed, actions, (optimizer, rest) = one_of(*observable), one_of(*ACTIONS[name]), one_of(*OPTIMIZERS)
+    widths, on_policy = st.lists(st.integers(2, 20), max_size=3), name.endswith(("PPO", "A2C"))
     policy = {
-        "activation_fn": one_of(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
+        "activation_fn": one_of(
+            nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.PReLU, nn.Softplus
+        ),
         "net_arch": draw(
-            widths if name == "DQN" else st.fixed_dictionaries({"pi": widths, "vf" if on_policy else "qf": widths})
+            widths if "DQN" in name else st.fixed_dictionaries({"pi": widths, "vf" if on_policy else "qf": widths})
         ),
         "optimizer_class": optimizer,
         "optimizer_kwargs": {"eps": 1e-4, **rest},
     }
     options = {"learning_rate": one_of(3e-3, lambda left: 3e-3 * (left + 0.1)), "gamma": one_of(0.99, 0.5)}
-    if name in ("PPO", "A2C", "SAC") and actions is CONTINUOUS and draw(st.booleans()):
+    if extractor := one_of(None, None, Extractor):
+        policy |= {"features_extractor_class": extractor, "features_extractor_kwargs": {"part": one_of(*PARTS)}}
+    if "DQN" not in name:
+        policy["share_features_extractor"] = one_of(True, False)
+    if name == "RecurrentPPO":
+        critic = one_of("own", "none", *["shared"] * policy["share_features_extractor"])
+        policy |= {"lstm_hidden_size": one_of(3, 18), "n_lstm_layers": one_of(1, 2)}
+        policy |= {"enable_critic_lstm": critic == "own", "shared_lstm": critic == "shared"}
+    if name in ("MaskablePPO", "RecurrentPPO"):
+        options["batch_size"] = 8  # sb3-contrib cannot normalize a last minibatch of one row
+    if name in ("QRDQN", "TQC"):
+        policy["n_quantiles"] = one_of(3, 19)
+    if (on_policy or name in ("SAC", "TQC")) and actions is CONTINUOUS and draw(st.booleans()):
         options |= {"use_sde": True, "sde_sample_freq": one_of(-1, 2)}
         policy |= {"use_expln": one_of(False, True), "log_std_init": one_of(-2, -1)}
         policy |= {"full_std": one_of(True, False), "squash_output": one_of(False, True)} if on_policy else {}
     if on_policy:
         options |= {"ent_coef": one_of(0, 0.1), "max_grad_norm": one_of(0.5, 50), "gae_lambda": one_of(0.9, 1.0)}
         options |= {"normalize_advantage": one_of(True, False), "vf_coef": one_of(0.5, 2)}
-        policy["share_features_extractor"] = one_of(True, False)
     else:
         options |= {"gradient_steps": one_of(1, -1), "tau": one_of(0.005, 0.5)}
         options["n_steps"] = 1 if isinstance(observed, spaces.Dict) else one_of(1, 3)
-    if name == "PPO":
+    if "PPO" in name:
         options |= {
             "clip_range": one_of(0.2, 0.003),
             "clip_range_vf": one_of(None, 0.01),
             "target_kl": one_of(None, 1e-4),
         }
-    elif name == "DQN":
+    elif "DQN" in name:
         options |= {"target_update_interval": 4, "max_grad_norm": one_of(10, 0.1), "exploration_final_eps": 0.3}
-    elif name == "SAC":
+    elif name in ("SAC", "TQC"):
         options |= {"ent_coef": one_of("auto", "auto_0.3", 0.2), "target_update_interval": one_of(1, 2)}
-    if name in ("SAC", "TD3", "DDPG"):
+    if name in ("SAC", "TQC", "TD3", "DDPG"):
         policy["n_critics"] = one_of(2, 1, 3)
         noise = one_of(None, NormalActionNoise, OrnsteinUhlenbeckActionNoise)
         options["action_noise"] = noise and noise(np.zeros(2), np.full(2, 0.1))
@@ -97,6 +145,65 @@ def scripts(draw, name):
 @given(data=st.data())
 def test_gradients_weights_optimizers_and_logs_are_sb3s(name, data):
     assert_runs_like_stock(name, **data.draw(scripts(name)))
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "TD3", "RecurrentPPO"])
+@pytest.mark.parametrize("space", [IMAGE, DICT])
+def test_images(name, space):
+    policy = {"net_arch": [9], "optimizer_kwargs": {"eps": 1e-4}}
+    assert_runs_like_stock(name, env_fn=partial(Sampled, space, ACTIONS[name][0]), policy_kwargs=policy)
+
+
+def test_many_sequences_in_one_minibatch():
+    assert_runs_like_stock("RecurrentPPO", lambda model: model.learn(144), n_envs=12, batch_size=144)
+
+
+@pytest.mark.parametrize("name", CONTRIB_ACTIONS)
+def test_without_it_the_bits_are_sb3_contribs(name):
+    assert_like_stock(name)
+
+
+@pytest.mark.parametrize("change", ["float64 returns", "tensor settings", "a logit of -inf"])
+def test_what_stock_accepts_is_accepted(change):
+    class Widening(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_rollout_end(self):
+            self.model.rollout_buffer.returns = self.model.rollout_buffer.returns.astype(np.float64)
+
+    def script(model):
+        if change == "tensor settings":
+            model.ent_coef, model.policy.optimizer.param_groups[0]["betas"] = (
+                torch.tensor(0.1),
+                tuple(torch.tensor([0.8, 0.9])),
+            )
+        if change == "a logit of -inf":
+            model.policy.action_net.bias.data[0] = -np.inf
+        return model.learn(24, Widening() if change == "float64 returns" else None)
+
+    assert_runs_like_stock("PPO", script, env_fn=partial(Sampled, VECTOR))
+
+
+class Cue(gym.Env):
+    """Only the first of four observations says which last action is rewarded."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([0]), float(self.t == 4 and action == self.cue), self.t == 4, False, {}
+
+
+def test_recurrent_ppo_learns_to_remember():
+    options = {"n_steps": 32, "batch_size": 128, "learning_rate": 3e-3, "policy_kwargs": {"lstm_hidden_size": 16}}
+    model = build(classes("RecurrentPPO")[1], Cue, 8, fused=True, **options).learn(12_000)
+    assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 0.9
 
 
 class Mirrored(ReplayBuffer):
@@ -142,20 +249,22 @@ class Goals(Sampled):
         return -np.abs(achieved - desired).sum(-1)
 
 
-@pytest.mark.parametrize("name", ACTIONS)
+@pytest.mark.parametrize("name", [name for name in ACTIONS if name != "MaskablePPO"])
 def test_every_entry_of_rl_zoo3_without_images_runs_fused(name):
     """The environments are stand-ins, and the sizes are cut down. The fixture makes a fallback an error."""
     zoo = Path(importlib.util.find_spec("rl_zoo3").origin).parent
-    entries = yaml.safe_load((zoo / "hyperparams" / f"{name.lower()}.yml").read_text()).values()
+    entries = yaml.safe_load(
+        (zoo / "hyperparams" / f"{name.lower().replace('recurrentppo', 'ppo_lstm')}.yml").read_text()
+    ).values()
     kept = ("policy", "policy_kwargs", "use_sde", "use_rms_prop", "replay_buffer_class", "optimize_memory_usage")
-    distinct = {str([entry.get(key) for key in kept]): entry for entry in entries if entry["policy"] != "CnnPolicy"}
+    distinct = {str([entry.get(key) for key in kept]): entry for entry in entries if "Cnn" not in entry["policy"]}
     assert distinct
     for entry in distinct.values():
         options = {key: copy.deepcopy(entry[key]) for key in kept if key in entry}
         for key in {"policy_kwargs", "replay_buffer_class"} & options.keys():
             names = {"nn": nn, "th": torch, "gym": gym, "RMSpropTFLike": RMSpropTFLike, **vars(sb3)}
             options[key] = eval(options[key], names) if isinstance(options[key], str) else options[key]
-        goals, actions = options["policy"] == "MultiInputPolicy", ACTIONS[name][0]
+        goals, actions = "MultiInput" in options["policy"], ACTIONS[name][0]
         env_fn = partial(Goals, actions) if goals else partial(Sampled, VECTOR, actions, 4)
-        model = build(getattr(vecenv, name), env_fn, 1, fused=True, **options).learn(12)
+        model = build(classes(name)[1], env_fn, 1, fused=True, **options).learn(12)
         assert model._n_updates > 0
