@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import copy_of, put, take
 from vecenv._engine.worker import CLOSE_SECONDS
+from vecenv._stock import VecEnv, VecNormalize
 from vecenv.rollout._exploration import Exploration, Explorer
 from vecenv.rollout._fragment import Fragment
 from vecenv.rollout._fragment_source import FragmentSource

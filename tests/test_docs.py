@@ -19,6 +19,12 @@ def _blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def _python(folder, *words):
+    done = subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page, "python")], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
     commands = [line.partition("#")[0].split() for block in _blocks(page, "sh") for line in block.splitlines()]
@@ -113,17 +119,38 @@ with vecenv.make_vec_env("CartPole-v1", 2 * usable_cores(), vec_env_cls=vecenv.S
 @needs_zoo
 @pytest.mark.extended
 def test_the_zoo_recipe(tmp_path):
-    page = ROOT / "docs/recipes.md"
-    [launcher], [commands] = _blocks(page, "py"), _blocks(page, "bash")
-    assert (ROOT / "examples/zoo.py").read_text().endswith(launcher)
-    (tmp_path / "zoo.py").write_text(launcher)
-    printed = []
-    for script, *arguments in (line.split()[1:] for line in commands.splitlines()):
-        target = f"run_module({arguments.pop(0)!r}" if script == "-m" else f"run_path({script!r}"
-        printed.append(run_script(tmp_path, f"import runpy; runpy.{target}, run_name='__main__')", *arguments).stdout)
-    assert all(
-        text in output for text, output in zip(["Saving to", "Episode Reward", "Mean return"], printed, strict=True)
+    [commands] = _blocks(ROOT / "docs/recipes.md", "bash")
+    printed = [_python(tmp_path, "-m", *line.split()) for line in commands.splitlines()]
+    expected = ["vecenv: PPO: fused path", "Episode Reward", "Mean return"]
+    assert all(text in output for text, output in zip(expected, printed, strict=True))
+
+
+@needs_zoo
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("algorithm", "env_id"), [("dqn", "CartPole-v1"), ("tqc", "Pendulum-v1"), ("ppo_lstm", "CartPoleNoVel-v1")]
+)
+def test_the_zoos_other_algorithms_train_fused_and_play(algorithm, env_id, tmp_path):
+    run, chosen = (
+        ["-m", "vecenv", "run", "--fused", "-m"],
+        ["--algo", algorithm, "--env", env_id, "-f", "logs", "-n", "256"],
     )
+    changes = ["-params", "learning_starts:200"] * (algorithm != "ppo_lstm")
+    assert ": fused path." in _python(tmp_path, *run, "rl_zoo3.train", *chosen, *changes)
+    assert "Episode Reward" in _python(tmp_path, *run, "rl_zoo3.enjoy", *chosen, "--no-render")
+
+
+@pytest.mark.extended
+def test_the_optuna_recipe_goes_on_where_it_stopped(tmp_path):
+    [script], counts = _blocks(ROOT / "docs/recipes.md", "py"), []
+    for n_trials in (2, 6):
+        (tmp_path / "search.py").write_text(script.replace("N_PROCESSES = 6,", f"N_PROCESSES = {n_trials},"))
+        output = _python(tmp_path, "search.py")
+        counts.append(
+            (int(re.search(r"(\d+) trials\.", output)[1]), len(re.findall(r"Trial \d+ (?:finished|pruned)", output)))
+        )
+    (first, _), (total, new) = counts
+    assert first >= 2 and total >= 6 and new == total - first
 
 
 @pytest.mark.extended

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from vecenv._backends.native.vec_env import NativeVecEnv
     from vecenv._backends.ray_vec_env import RayVecEnv
     from vecenv._backends.subproc_vec_env import SubprocVecEnv
+    from vecenv._installing import install
     from vecenv.wrappers import VecFlattenSpaces, VecFrameStack, VecNormalize, normalize_reward_fn
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "VecVideoRecorder",
     "WorkerDiedError",
     "WorkerTimeoutError",
+    "install",
     "is_vecenv_wrapped",
     "make_atari_env",
     "make_vec_env",
@@ -89,6 +91,7 @@ if not TYPE_CHECKING:
             "RayVecEnv": "._backends.ray_vec_env",
             "SubprocVecEnv": "._backends.subproc_vec_env",
             "NativeVecEnv": "._backends.native.vec_env",
+            "install": "._installing",
             "make_atari_env": "._backends.make_vec_env",
             "make_vec_env": "._backends.make_vec_env",
         },

@@ -39,7 +39,7 @@ class _Absent:
 
 def contrib_class(module: str, name: str) -> Any:
     """Return a class of sb3-contrib without importing that. Until it is imported, nothing is an instance."""
-    return getattr(sys.modules.get(f"sb3_contrib.{module}"), name, _Absent)
+    return vars(sys.modules.get(f"sb3_contrib.{module}", sys)).get(name, _Absent)
 
 
 def maskable_policy_class() -> Any:

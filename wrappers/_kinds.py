@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stable_baselines3.common import vec_env as sb3
-
+from vecenv import _stock as sb3
 from vecenv.wrappers._transforms.base import Transform
 from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._transforms.rearrange import ExtractKey, TransposeImage

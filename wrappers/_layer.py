@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar
 
 import numpy as np
 from gymnasium import Space
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import are_equal, stack, take

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from vecenv import _stock as sb3
 from vecenv._batches import by_key, copy_of, map_arrays, put
 from vecenv._types import EnvSelection, Key, Observations
 from vecenv.wrappers._layer import chain

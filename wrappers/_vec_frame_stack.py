@@ -6,8 +6,8 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 
+from vecenv import _stock as sb3
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind

@@ -4,18 +4,19 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, SupportsIndex, cast
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from vecenv import _stock as sb3
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
 from vecenv._files import as_path
+from vecenv._installing import PROGRAM
 from vecenv._types import Actions, EnvIds, EnvSelection, Info, Key, Observations, PathLike, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, chain
@@ -84,6 +85,11 @@ class VecNormalize(Layer, sb3.VecNormalize):
             self.observation_space, files.observation_statistics(vars(self)), clip_obs
         )
         self.on_nonfinite = on_nonfinite
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if PROGRAM.installed and type(self) is VecNormalize:  # the program takes it for SB3's, and may pickle it so
+            return files.NewNormalizer(VecNormalize), (), self.__getstate__()
+        return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in files.NOT_SAVED}

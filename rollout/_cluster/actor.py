@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import stack, take
@@ -20,6 +19,7 @@ from vecenv._engine.pickling import dump_reply
 from vecenv._engine.restarts import seed_for_life
 from vecenv._engine.seeding import seed_global_generators
 from vecenv._engine.shard import REBUILDING
+from vecenv._stock import VecEnv, VecNormalize, unwrap_vec_normalize
 from vecenv._types import Info, StepBatch
 from vecenv.rollout._arrivals import RawSteps
 from vecenv.rollout._collector import RolloutCollector

@@ -11,7 +11,6 @@ from typing import Any
 
 import cloudpickle
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from vecenv._engine.failures import Failure
 from vecenv._engine.ray.local_settings import state_for_actors
@@ -19,6 +18,7 @@ from vecenv._engine.ray.session import RaySession
 from vecenv._engine.ray.supervisor import SupervisedActor
 from vecenv._engine.worker import WorkerLost
 from vecenv._errors import WorkerDiedError, WorkerTimeoutError
+from vecenv._stock import VecEnv, VecNormalize
 from vecenv.rollout._cluster.actor import Answer, CollectorActor, Layout, Plan, all_statistics, pack
 from vecenv.rollout._exploration import Exploration
 from vecenv.rollout._fragment import Fragment

@@ -39,7 +39,13 @@ from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._checkpoint.pipeline import Pipeline
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, shape_of, space_from_json, space_to_json
 from vecenv.serialize._checkpoint.withholding import withheld
-from vecenv.wrappers._statistics.files import MAX_STATISTICS_BYTES, NOT_SAVED, read_normalizer, stock_normalizer
+from vecenv.wrappers._statistics.files import (
+    MAX_STATISTICS_BYTES,
+    NOT_SAVED,
+    pickled,
+    read_normalizer,
+    stock_normalizer,
+)
 from vecenv.wrappers._transforms.base import Entry, Transform
 from vecenv.wrappers._transforms.normalize import Normalize
 
@@ -140,7 +146,7 @@ def write_checkpoint(
             state = {name: each for name, each in venv.__getstate__().items() if name not in NOT_SAVED}
             if not transform.subclass:
                 state.update({key: _stock_statistics(state[key]) for key in ("obs_rms", "ret_rms") if key in state})
-            files[name] = pickle.dumps(stock_normalizer(state), 4)
+            files[name] = pickled(stock_normalizer(state))
         layers.append(entry)
     libraries = (stable_baselines3, gymnasium, np, torch)
     versions = {

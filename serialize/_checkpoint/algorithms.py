@@ -38,9 +38,8 @@ def class_of(name: str, path: Any) -> Any:
     if name not in _CLASSES:
         raise ValueError(f"{path} was trained by {name!r}, which is not a stock algorithm. Pass algorithm=YourClass.")
     try:
-        return getattr(
-            importlib.import_module("stable_baselines3" if _CLASSES[name] in _SB3 else "sb3_contrib"), _CLASSES[name]
-        )
+        library = importlib.import_module("stable_baselines3" if _CLASSES[name] in _SB3 else "sb3_contrib")
+        return vars(library)[_CLASSES[name]]  # which `install` leaves alone
     except ModuleNotFoundError as error:
         raise missing_module(path, error) from error
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common import vec_env as sb3
 
+from vecenv import _stock as sb3
 from vecenv._engine.description import Description, WrapperEntry, describe, is_optional
 from vecenv._errors import warn
 from vecenv._renamed import current_module

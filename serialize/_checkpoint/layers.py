@@ -6,9 +6,9 @@ from typing import Any
 
 from gymnasium import Space
 from gymnasium.vector.utils import create_empty_array
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.monitor import Monitor
 
+from vecenv import _stock as sb3
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, space_from_json, space_to_json
 from vecenv.wrappers import VecEpisodeHooks, VecFlattenSpaces, VecFrameStack, VecNormalize  # noqa: F401 (they add their kinds)
 from vecenv.wrappers._kinds import KINDS

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecenv import _stock as sb3
 from vecenv._nested import leaves
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, Named, Passive, names_of, transform_of
 from vecenv.serialize._checkpoint.spaces import SpacesOnly, check_elements, shape_of

@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd as WrapperStatistics
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, wrapper_normalizers
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.calls import FrozenStatistics

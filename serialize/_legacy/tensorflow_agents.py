@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3 import A2C, PPO, SAC
 
 from vecenv._files import naming
+from vecenv._stock import A2C, PPO, SAC
 from vecenv.serialize._checkpoint.archive import Archive, archive_of, is_pickled, pickle_in
 from vecenv.serialize._checkpoint.spaces import SpacesOnly
 from vecenv.wrappers._statistics.files import StatisticsBuilder

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv import _stock as sb3
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.episode_ends import end_episodes
 from vecenv._algorithms.fast_paths import require_fused_extra
@@ -23,6 +23,7 @@ from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import as_path
+from vecenv._installing import PROGRAM
 from vecenv._nested import leaves
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import algorithms, environments, replay_buffers
@@ -134,6 +135,8 @@ def load_model(
     )
     if fused:
         kind, options = _fused(kind, options)
+    elif PROGRAM.installed:
+        kind = _ours(kind)
 
     agent.fit_to(venv, frozen=False)
     for normalizer in agent.pipeline.normalizers:
@@ -169,12 +172,16 @@ def _images_in(space: gym.Space) -> list[bool]:
     return [is_image_space(part) for part in leaves(space).values()]
 
 
+def _ours(kind: Any) -> Any:
+    """vecenv's class in the place of a library's."""
+    home = importlib.import_module("vecenv.contrib" if kind.__module__.startswith("sb3_contrib.") else "vecenv")
+    return ours if kind in (ours := getattr(home, kind.__name__, kind)).__bases__ else kind
+
+
 def _fused(kind: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the class to load as, and the arguments of its `load`."""
     require_fused_extra()
-    home = importlib.import_module("vecenv.contrib" if kind.__module__.startswith("sb3_contrib.") else "vecenv")
-    kind = ours if kind in (ours := getattr(home, kind.__name__, kind)).__bases__ else kind
-    if issubclass(kind, LeanAlgorithm):
+    if issubclass(kind := _ours(kind), LeanAlgorithm):
         return kind, {**kwargs, "fused": True}
     warn(f"This {kind.__name__} takes the default path despite fused=True, because it is not built on vecenv's class.")
     return kind, kwargs

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.utils import is_vectorized_observation
 
+from vecenv import _stock as sb3
 from vecenv._batches import map_arrays
 from vecenv._lazy import maskable_policy_class
 from vecenv._nested import assemble, leaves, part_at

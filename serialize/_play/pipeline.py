@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 
+from vecenv import _stock as sb3
 from vecenv._errors import warn
 from vecenv._nested import leaves
 from vecenv.serialize._checkpoint.layers import Custom, Passive, layer_name, transform_of, wrap

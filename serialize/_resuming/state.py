@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import recursive_getattr
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.restarts import KEEPING

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.callbacks import BaseCallback
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.protocol import Call

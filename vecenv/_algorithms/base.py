@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
@@ -23,13 +23,23 @@ from vecenv._algorithms.spaces import check_spaces, keep_fractions
 from vecenv._algorithms.table import RECURRENT_PPO
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
+from vecenv._installing import PROGRAM
 from vecenv._nested import leaves
+from vecenv._policies.checking import CHECKING
 from vecenv._policies.policy import Predict, RecurrentState
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
+from vecenv.wrappers._hooks.time_breakdown import TimeBreakdown
 from vecenv.wrappers._transforms.flatten import ADVICE, helps_with
 
 _Self = TypeVar("_Self", bound="LeanAlgorithm")
+
+
+class _ProgramsDefault:
+    """What `install` has chosen, for a model that has not chosen itself."""
+
+    def __get__(self, *_: object) -> bool:
+        return PROGRAM.fused
 
 
 class LeanAlgorithm(BaseAlgorithm):
@@ -41,14 +51,16 @@ class LeanAlgorithm(BaseAlgorithm):
     _SAVED_AS: ClassVar[dict[str, str | None]] = dict.fromkeys(["_fast_paths", "fused"])
 
     #: Whether to train on compiled kernels, which keep SB3's run up to rounding and not bit for bit.
-    fused = False
+    fused: Any = _ProgramsDefault()
 
-    def __init__(self, *args: Any, fused: bool = False, **kwargs: Any) -> None:
-        if not isinstance(fused, bool | np.bool_):
-            raise TypeError(f"fused must be True or False, not {fused!r}.")
-        if fused:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "fused" in kwargs:
+            if not isinstance(fused := kwargs.pop("fused"), bool | np.bool_):
+                raise TypeError(f"fused must be True or False, not {fused!r}.")
+            if fused or self.fused:
+                self.fused = bool(fused)
+        if self.fused:
             require_fused_extra()
-            self.fused = True
         with suppress(TypeError):  # SB3 says what is wrong with the arguments
             given = signature(super().__init__).bind_partial(*args, **kwargs).arguments
             self._fast.device_is_auto = given.get("device", kwargs.get("device", "auto")) == "auto"
@@ -65,7 +77,7 @@ class LeanAlgorithm(BaseAlgorithm):
 
     def _setup_model(self) -> None:
         images = any(is_image_space(part, normalized_image=True) for part in leaves(self.observation_space).values())
-        if self.fused and self._fast.device_is_auto and not images:
+        if self.fused and self._fast.algorithm and self._fast.device_is_auto and not images:
             self.device = torch.device("cpu")
         super()._setup_model()  # type: ignore[safe-super]
 
@@ -124,6 +136,8 @@ class LeanAlgorithm(BaseAlgorithm):
             fast.learning = False
             fast.reconsider()
             fast.settle()
+            if PROGRAM.installed and not CHECKING.get():
+                fast.report()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         check_spaces(self.observation_space, self.action_space)
@@ -141,7 +155,13 @@ class LeanAlgorithm(BaseAlgorithm):
         return [*super()._excluded_save_params(), "fused"]
 
     def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
-        callback = super()._init_callback(*args, **kwargs)
+        if PROGRAM.profile and not CHECKING.get():
+            self._fast.breakdown = TimeBreakdown()
+            added = super()._init_callback(self._fast.breakdown)
+            callback: BaseCallback = CallbackList([super()._init_callback(*args, **kwargs), added])
+            callback.model = self  # its members are set up already
+        else:
+            callback = super()._init_callback(*args, **kwargs)
         own_code = not type(self).__module__.startswith("vecenv.") or any(
             callable(getattr(type(self), name, None)) for name in vars(self)
         )

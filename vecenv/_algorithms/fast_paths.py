@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import stable_baselines3 as sb3
-
+from vecenv import _stock as sb3
 from vecenv._algorithms.episode_ends import StepCount
 from vecenv._algorithms.self_check import check_training
 from vecenv._algorithms.table import row_of
 from vecenv._algorithms.update import LeanUpdate
 from vecenv._errors import warn
+from vecenv._installing import PROGRAM
 from vecenv._lazy import require
 from vecenv._policies.checking import CHECKING
 from vecenv._policies.gate import Gate, space_kind
@@ -43,6 +43,8 @@ class FastPaths:
         self.stock_class = self.algorithm.stock_base(type(model)) if self.algorithm else None
         #: Whether the model was left to choose its device.
         self.device_is_auto = False
+        #: That of the latest `learn()`, under `vecenv run --profile`.
+        self.breakdown: object = None
         self.gate = Gate()
         self.update = LeanUpdate(self.gate)
         #: Whether `learn()` is running, and whether no subclass or callback could look at the model before it ends.
@@ -106,7 +108,8 @@ class FastPaths:
             return self._fused
         self.settle()
         self._fused, self._refused = None, lean
-        if (reason := self.gate.reasons[FUSED]) not in self._warned:
+        # Under a program's default, the report at its end says so.
+        if (reason := self.gate.reasons[FUSED]) not in self._warned and "fused" in vars(self._model):
             self._warned.add(reason)
             warn(f"This {type(self._model).__name__} takes the default path despite fused=True, because {reason}.")
         return None
@@ -135,7 +138,8 @@ class FastPaths:
         if FUSED in reasons:
             why, advice = f"because {reasons[FUSED]}", f"change the model, which is not fused because {reasons[FUSED]}."
         elif self.algorithm and self.gate.lean(self._model.policy):
-            why, advice = "because fused=True was not given", "pass fused=True."
+            option = "--fused or fused=True" if PROGRAM.installed else "fused=True"
+            why, advice = f"because {option} was not given", f"pass {option}."
         else:
             why, advice = "because this algorithm or policy has no fused form", smaller
         found = {}
@@ -143,6 +147,14 @@ class FastPaths:
             refusal = reasons.get(own) or reasons.get("torch's operations") or reasons.get("the policy")
             found[part] = f"SB3's path, because {refusal}" if refusal else f"default path, {why}", advice
         return found
+
+    def report(self) -> None:
+        """Note which path the model took, for the program's end."""
+        policy, update = (path for path, _ in self.describe().values())
+        paths = policy if policy == update else f"to act, {policy}. To update, {update}"
+        PROGRAM.reports[f"{type(self._model).__name__}: {paths}."] = None
+        if self.breakdown:
+            PROGRAM.reports[str(self.breakdown)] = None
 
     def settle(self) -> None:
         """Leave the gradients and the distribution as SB3 would have."""

@@ -10,11 +10,11 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, is_image_space_channels_first
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from vecenv._algorithms.frame_store import Cut, FrameStore, best_cut
 from vecenv._engine.description import describe
 from vecenv._nested import leaves
+from vecenv._stock import DummyVecEnv, VecFrameStack, VecNormalize
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._transforms.stack import space_parts
 

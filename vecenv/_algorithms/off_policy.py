@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import stable_baselines3 as sb3
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv import _stock as sb3
 from vecenv._algorithms import buffers
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer, advice_on_memory
@@ -100,5 +100,5 @@ class TD3(LeanOffPolicy, sb3.TD3):
     """SB3's TD3, with its arguments and its results bit for bit, in less time."""
 
 
-class DDPG(LeanOffPolicy, sb3.DDPG):
+class DDPG(TD3, sb3.DDPG):
     """SB3's DDPG, with its arguments and its results bit for bit, in less time."""

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-import stable_baselines3 as sb3
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv import _stock as sb3
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.lockstep import Lockstep
 from vecenv._algorithms.rollout_loop import collect

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from stable_baselines3 import SAC, TD3
 from torch.optim import Optimizer
 
 from vecenv._algorithms import buffers
@@ -18,6 +17,7 @@ from vecenv._policies.policy import LeanPolicy
 from vecenv._policies.stock import is_library_code
 from vecenv._policies.structure import check_gradients, check_rollout_buffer
 from vecenv._policies.view import View
+from vecenv._stock import SAC, TD3
 
 
 class LeanUpdate:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, check_env_fns
 from vecenv._engine.worker import InlineWorker
 from vecenv._types import Actions, EnvFn, OnFailure

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stable_baselines3.common import vec_env as sb3
-
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, check_env_fns
 from vecenv._engine.ray.actors import ActorTransport, ActorWorker
 from vecenv._engine.ray.session import RaySession

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common import vec_env as sb3
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, check_env_fns
 from vecenv._engine.process.transport import ProcessTransport
 from vecenv._engine.process.worker import ProcessWorker

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import NoReturn
 
 from vecenv._version import __version__
@@ -34,7 +35,9 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="vecenv", description="Tune vector environments, and work with saved agents.")
+    parser = _Parser(
+        prog="vecenv", description="Run SB3 programs sooner, tune vector environments, and work with saved agents."
+    )
     parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -44,6 +47,12 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         command.add_argument(first.lower(), metavar=first, help=first_help)
         return command
+
+    summary = "run a program as python does, with vecenv's classes in the place of SB3's"
+    usage = "vecenv run [--fused] [--profile] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    run = commands.add_parser("run", help=summary, description=f"R{summary[1:]}.", usage=usage)
+    run.add_argument("--fused", action="store_true", help="make fused=True the default of every model")
+    run.add_argument("--profile", action="store_true", help="say at the end where each model's time went")
 
     tune = add("tune", "find the fastest arrangement for an environment", "ENV_ID", _ENV_HELP)
     tune.add_argument("-n", "--n-envs", type=_positive, default=16, help="how many environments (default: 16)")
@@ -92,9 +101,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(words: list[str]) -> int:
+    """All that follows our own options is the program's, and so are its errors."""
+    options = list(takewhile(lambda word: word.startswith("-") and word != "-m", words))
+    chosen, program = _parser().parse_args(["run", *options]), words[len(options) :]
+    if program in ([], ["-m"]):
+        _Parser(prog="vecenv run").error("name a script, or -m and a module")
+    if program[0] != "-m" and not os.path.exists(program[0]):
+        _Parser(prog="vecenv run").error(f"there is no file {program[0]}")
+    importlib.import_module("vecenv._cli.run").run(program, chosen.fused, chosen.profile)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status."""
-    arguments = vars(_parser().parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:
+        return _run(words[1:])
+    arguments = vars(_parser().parse_args(words))
     command = arguments.pop("command")
     try:
         module = importlib.import_module(f"vecenv._cli.{command if command in ('tune', 'evaluate') else 'agents'}")

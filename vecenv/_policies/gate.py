@@ -8,7 +8,6 @@ from typing import Any, ParamSpec
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -24,6 +23,7 @@ from vecenv._policies.policy import Described, LeanPolicy, Predict
 from vecenv._policies.stock import NotStock, Watch, check_ambient_state, is_library_code
 from vecenv._policies.structure import describe
 from vecenv._policies.view import View
+from vecenv._stock import DQN
 
 _P = ParamSpec("_P")
 

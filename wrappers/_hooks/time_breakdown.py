@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.worker import InlineWorker

@@ -1,16 +1,20 @@
 """Saved statistics, from SB3 1.x on, Stable Baselines 2 and OpenAI Baselines."""
 
+import copyreg
 import pickle
+import pkgutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from vecenv import _stock as sb3
 from vecenv._batches import by_key
 from vecenv._files import BadFileError, naming, read_bytes, replace_file
+from vecenv._installing import stock_names
 from vecenv._types import Key
 from vecenv.wrappers._statistics.classes import find_subclass
 from vecenv.wrappers._statistics.inert_pickle import Builder, Node, NotAllowedError, parse
@@ -209,4 +213,27 @@ def stock_normalizer(state: dict[str, Any]) -> sb3.VecNormalize:
 
 def write_pickle(path: Path, value: object) -> None:
     """Replace `path` by the pickle of `value`, or leave it as it was."""
-    replace_file(path, pickle.dumps(value, 4))
+    replace_file(path, pickled(value))
+
+
+def pickled(value: object) -> bytes:
+    with stock_names():
+        return pickle.dumps(value, 4)
+
+
+class NewNormalizer:
+    """Makes an empty `kind` in this process. Its pickle makes whatever SB3's module calls `VecNormalize` there."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __call__(self) -> object:
+        return object.__new__(self._kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (vars(copyreg)["_reconstructor"], _NormalizerClass(), object, None)
+
+
+class _NormalizerClass:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{sb3.VecNormalize.__module__}:VecNormalize",)

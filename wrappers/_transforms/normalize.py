@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor
 
+from vecenv import _stock as sb3
 from vecenv._types import Key, Observations
 from vecenv.wrappers._statistics.classes import find_subclass
 from vecenv.wrappers._statistics.files import DEFAULTS, check_fit, observation_statistics

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from gymnasium import Space, spaces
-from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 
+from vecenv import _stock as sb3
 from vecenv._batches import by_key
 from vecenv._types import Key, Observations
 from vecenv.wrappers._transforms.base import Tensors, Transform

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from stable_baselines3.common import vec_env as sb3
 from torch import Tensor
 
+from vecenv import _stock as sb3
 from vecenv._batches import by_key
 from vecenv._types import EnvSelection, Key, Observations
 from vecenv.wrappers._transforms.base import State, Tensors, Terminals, Transform

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
-from stable_baselines3.common.vec_env import VecNormalize
 
 from vecenv._algorithms.buffers import is_plain_replay
 from vecenv._algorithms.fused.model import FusedModel
 from vecenv._batches import map_arrays
 from vecenv._policies.policy import LeanPolicy
+from vecenv._stock import VecNormalize
 from vecenv._types import Observations
 
 f32 = np.float32
