@@ -64,7 +64,7 @@ _OTHERS = [
     soak.guards,
     soak.leaks,
 ]
-_SELECTIVE = ("layers", "peers", "training", "fresh", "curves", "fused_curves")
+_SELECTIVE = ("layers", "peers", "training", "fresh", "curves", "fused_curves", "networks")
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 

@@ -59,22 +59,22 @@ def fused_limits(report):
     if not importlib.util.find_spec("rltools"):
         print('\nNot measured: RLtools (pip install "rltools[mkl]")')
         return
-    for algorithm in ("PPO", "SAC", "TD3"):
+    for algorithm, tanh in [("PPO", "TANH"), ("PPO", "FAST_TANH"), ("SAC", "TANH"), ("TD3", "TANH")]:
         script = SCRIPTS[f"{algorithm}, Pendulum"]
         with closing(script.backend("SB3 DummyVecEnv")) as venv:
-            runs = {"SB3": partial(_seconds, script, "SB3", venv), "RLtools": partial(_rltools, script)}
+            runs = {"SB3": partial(_seconds, script, "SB3", venv), "RLtools": partial(_rltools, script, tanh)}
             times = interleave(runs, 3, warm_up=False)
         compiling, training = np.transpose(times["RLtools"])
         speeds = {"compiled": times["SB3"] / training, "with compiling": times["SB3"] / (compiling + training)}
-        report.table(f"RLtools' {algorithm} on Pendulum", "times SB3's", speeds)
+        report.table(f"RLtools' {algorithm} on Pendulum, {tanh}", "times SB3's", speeds)
 
 
 def _seconds(script, library, venv):
     return script.run(library, venv)[0]
 
 
-def _rltools(script):
-    command = [sys.executable, "-m", "benchmarks.rltools_peer", script.algorithm, str(script.steps)]
+def _rltools(script, tanh):
+    command = [sys.executable, "-m", "benchmarks.rltools_peer", script.algorithm, str(script.steps), tanh]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout.splitlines()[-1])
 
 

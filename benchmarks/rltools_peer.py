@@ -1,6 +1,7 @@
 """RLtools on Pendulum with SB3's default settings. It is a program of its own, as RLtools refuses to run beside torch.
 
-Usage: python -m benchmarks.rltools_peer PPO|SAC|TD3 STEPS. It prints the seconds of compiling, and of training.
+Usage: python -m benchmarks.rltools_peer PPO|SAC|TD3 STEPS TANH|FAST_TANH. It prints the seconds of compiling,
+and of training.
 """
 
 import json
@@ -17,9 +18,9 @@ def _pendulum():
     return env
 
 
-def _settings(algorithm, steps):
+def _settings(algorithm, steps, activation):
     if algorithm == "PPO":
-        tanh = {f"{part}_ACTIVATION_FUNCTION": "TANH" for part in ("ACTOR", "CRITIC")}
+        tanh = {f"{part}_ACTIVATION_FUNCTION": activation for part in ("ACTOR", "CRITIC")}
         rollout = {"N_ENVIRONMENTS": 1, "ON_POLICY_RUNNER_STEPS_PER_ENV": 2048, "TOTAL_STEP_LIMIT": steps}
         return {**tanh, **rollout, "OPTIMIZER_ALPHA": 3e-4, "ACTION_ENTROPY_COEFFICIENT": 0.0}
     width = 256 if algorithm == "SAC" else 346  # its layers have one width, and 346² is about TD3's 400 x 300
@@ -33,7 +34,7 @@ def _settings(algorithm, steps):
 if __name__ == "__main__":
     algorithm, start = sys.argv[1], time.perf_counter()
     settings = {"enable_evaluation": False, "force_recompile": True, "EPISODE_STEP_LIMIT": 200}
-    state = getattr(rltools, algorithm)(_pendulum, **settings, **_settings(algorithm, int(sys.argv[2]))).State(0)
+    state = getattr(rltools, algorithm)(_pendulum, **settings, **_settings(algorithm, int(sys.argv[2]), sys.argv[3])).State(0)
     compiled = time.perf_counter()
     while not state.step():
         pass

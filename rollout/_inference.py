@@ -52,7 +52,7 @@ class Inference:
         self.policy = policy
         self.network: Any = policy.policy if isinstance(policy, BaseAlgorithm) else policy
         self._venv, self._gate = venv, Gate()
-        self._actor_critic = hasattr(self.network, "predict_values")
+        self._actor_critic = isinstance(self.network, torch.nn.Module) and hasattr(self.network, "predict_values")
         #: What holds the weights, also inside a `NormalizePolicy`.
         self.module = self.network
         while hasattr(self.module, "policy"):
