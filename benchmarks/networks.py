@@ -1,6 +1,5 @@
 """`fused=True` on the scripts that people have: own networks, images, callbacks and sb3-contrib's algorithms."""
 
-import dataclasses
 import importlib.util
 from contextlib import ExitStack, closing
 from functools import partial
@@ -72,7 +71,7 @@ _SCRIPTS = {
     "RecurrentPPO, CartPole x 8": _RECURRENT(8, 1024, None, 8, normalize=True, settings=_NO_VELOCITY),
     "QRDQN, CartPole": Script("QRDQN", "CartPole-v1", 1, 1500, None, 7),
     "TQC, Pendulum": Script("TQC", "Pendulum-v1", 1, 300, None, 2.5),
-    "PPO with a CNN, Pong x 8": dataclasses.replace(SCRIPTS["PPO with a CNN, Pong x 8"], fused_target=1.4),
+    "PPO with a CNN, Pong x 8": SCRIPTS["PPO with a CNN, Pong x 8"],
 }
 
 

@@ -34,7 +34,9 @@ def _settings(algorithm, steps, activation):
 if __name__ == "__main__":
     algorithm, start = sys.argv[1], time.perf_counter()
     settings = {"enable_evaluation": False, "force_recompile": True, "EPISODE_STEP_LIMIT": 200}
-    state = getattr(rltools, algorithm)(_pendulum, **settings, **_settings(algorithm, int(sys.argv[2]), sys.argv[3])).State(0)
+    state = getattr(rltools, algorithm)(
+        _pendulum, **settings, **_settings(algorithm, int(sys.argv[2]), sys.argv[3])
+    ).State(0)
     compiled = time.perf_counter()
     while not state.step():
         pass

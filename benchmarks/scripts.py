@@ -93,7 +93,7 @@ SCRIPTS = {
     "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 4000, 1.5, 7),
     "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 300, 1.2, 2.3),
     "TD3, Pendulum": Script("TD3", "Pendulum-v1", 1, 300, 1, 1.8),
-    "PPO with a CNN, Pong x 8": Script("PPO", pong, 8, 1024, 1, None, stack=True, policy="CnnPolicy", settings=_ATARI),
+    "PPO with a CNN, Pong x 8": Script("PPO", pong, 8, 1024, 1, 1.4, stack=True, policy="CnnPolicy", settings=_ATARI),
 }
 
 
