@@ -17,7 +17,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import sb3_contrib
-import scipy.stats
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -158,7 +157,7 @@ KINDS = {
     "slotted dataclass": (SlottedTally, _counted),
     "cycle": (partial(itertools.cycle, range(7)), next),
     "bound method of the global generator": (lambda: random.random, lambda v: v()),
-    "frozen distribution": (partial(scipy.stats.norm, 1), lambda v: v.rvs()),
+    "frozen distribution": (lambda: pytest.importorskip("scipy.stats").norm(1), lambda v: v.rvs()),
     "spawning generator": (partial(np.random.default_rng, 0), lambda v: v.spawn(1)[0].random()),
     "sentinel": (lambda: [UNSET, 0], lambda v: v.append(UNSET) or sum(each is UNSET for each in v)),
     "views": (_viewing, lambda v: np.add(v[0], 1, v[0]) is None or v[1][0]),
