@@ -131,5 +131,5 @@ def test_what_cannot_work_is_refused_before_the_first_step():
         type("Async", (AsyncOnPolicyMixin, sb3_contrib.RecurrentPPO), {})("MlpLstmPolicy", venv)
     with pytest.raises(ValueError, match="n-step returns"):
         AsyncSAC("MlpPolicy", venv, n_steps=2, buffer_size=9)
-    with pytest.raises(ValueError, match="EvalCallback would evaluate on the training environment"):
+    with pytest.raises(ValueError, match="EvalCallback cannot evaluate on the training environment"):
         AsyncPPO("MlpPolicy", venv).learn(8, [EvalCallback(venv)])

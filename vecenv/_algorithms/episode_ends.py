@@ -39,7 +39,7 @@ def check_evaluation_is_apart(callback: BaseCallback, venv: VecEnv) -> None:
     for each in callbacks_in(callback):
         if isinstance(other := vars(each).get("eval_env"), VecEnv) and chain(other)[0] is chain(venv)[0]:
             raise ValueError(
-                f"{type(each).__name__} would evaluate on the training environment, so training would go on in "
+                f"{type(each).__name__} cannot evaluate on the training environment, as training would go on in "
                 f"another episode than the one that it last saw. {_OWN_ENVIRONMENT}"
             )
 

@@ -242,7 +242,7 @@ def test_evaluating_on_the_training_environment_is_refused_or_gets_a_boundary(ki
     model = kind(
         "MlpPolicy", venv := vecenv.make_vec_env(envs.Counter), **({"learning_starts": 0} if kind is vecenv.DQN else {})
     )
-    with pytest.raises(ValueError, match="EvalCallback would evaluate on the training environment.*make_eval_env"):
+    with pytest.raises(ValueError, match="EvalCallback cannot evaluate on the training environment.*make_eval_env"):
         model.learn(10, EvalCallback(venv))
     with pytest.raises(RuntimeError, match="A callback has stepped the training environment"):
         model.learn(10, evaluate)
