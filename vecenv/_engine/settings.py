@@ -41,7 +41,7 @@ Survey = dict[Path, Mark]
 
 def watched_modules(used: Iterable[str]) -> set[str]:
     """The imported modules in which a setting could matter to environments that refer to the modules `used`."""
-    simulators = set(map(package_of, used)) - WELL_KNOWN - sys.stdlib_module_names - {"", "cloudpickle"}
+    simulators = set(map(package_of, used)) - WELL_KNOWN - sys.stdlib_module_names - {"", "cloudpickle", "ray"}
     loaded = [name for name, module in list(sys.modules.items()) if type(module) is types.ModuleType]
     libraries = {name for name in loaded if name.startswith(_TASKS) or package_of(name) in simulators}
     return (own_modules().keys() | libraries) - {"__main__"}
@@ -145,6 +145,12 @@ def name_of(path: Path) -> str:
     return path[0] + "".join(map(contents.spelled, path[1:]))
 
 
+def _is_decorated(value: object, path: Path) -> bool:
+    """Whether it is the module's own function, inside the wrapper of another module's decorator."""
+    named = isinstance(value, types.FunctionType) and (value.__module__, value.__name__) == path
+    return named and module_of(value) not in (path[0], "__main__")
+
+
 def pack(modules: Sequence[str], paths: Sequence[Path], fresh: Survey) -> bytes:
     """Return the values at `paths`, for `apply`. Raise if one cannot be sent."""
     wanted, fingerprint = set(paths), Fingerprinter(is_client=is_client)
@@ -157,9 +163,8 @@ def pack(modules: Sequence[str], paths: Sequence[Path], fresh: Survey) -> bytes:
             cloudpickle.dumps(value, 5)
         except Exception as error:
             in_library = not (is_own_module(path[0]) or is_own_module(module_of(value)))
-            if in_library or (
-                is_library_object(value) and path in fresh and fresh[path].type == type(value).__qualname__
-            ):
+            is_as_imported = path in fresh and fresh[path].type == type(value).__qualname__
+            if in_library or (is_as_imported and (is_library_object(value) or _is_decorated(value, path))):
                 wanted.remove(path)  # what a library has opened for this process
                 continue
             raise TypeError(
