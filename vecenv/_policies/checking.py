@@ -40,8 +40,9 @@ def self_check(function: Callable[_P, bool]) -> Callable[_P, None]:
 
 
 def _is_alone() -> bool:
-    """Whether no other thread of the program may use the global generators. Daemons are libraries' helpers."""
-    return all(each is threading.current_thread() or each.daemon for each in threading.enumerate())
+    """Whether no other thread of the program may use the global generators. Daemons and timers are helpers."""
+    others = (each for each in threading.enumerate() if each is not threading.current_thread())
+    return all(each.daemon or isinstance(each, threading.Timer) for each in others)
 
 
 def _failure(function: Callable[..., bool], args: tuple[Any, ...]) -> str:
