@@ -50,3 +50,8 @@ def kernel(*argument_types: object) -> Callable[[_F], _F]:
 def helper(function: _F) -> _F:
     """Mark a function that only kernels call."""
     return numba.njit(**_OPTIONS)(function)
+
+
+def exact_helper(function: _F) -> _F:
+    """Mark one whose sums must be done in the order in which they are written."""
+    return numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True)(function)

@@ -4,97 +4,20 @@ import numpy as np
 from numba import types
 from torch import nn
 
+from vecenv._algorithms.fused.activations import ACTIVATIONS, NONE, RELU, TANH, activate
 from vecenv._algorithms.fused.compiling import Flag, Matrix, OutMatrix, OutVector, helper, kernel
 from vecenv._algorithms.fused.weights import Weights
 from vecenv._policies.distributions import nan_error
 from vecenv._policies.stock import NotStock
 from vecenv._policies.structure import Layers
 
-NONE, TANH, RELU, LEAKY_RELU, ELU, GELU, SILU, CLIP = range(8)
-#: Each activation's code, and the attribute that holds its setting.
-_ACTIVATIONS = {
-    nn.Tanh: (TANH, None),
-    nn.ReLU: (RELU, None),
-    nn.LeakyReLU: (LEAKY_RELU, "negative_slope"),
-    nn.ELU: (ELU, "alpha"),
-    nn.GELU: (GELU, None),
-    nn.SiLU: (SILU, None),
-    nn.Hardtanh: (CLIP, "max_val"),
-}
 # A network is a table with one row for each layer, and these columns. `BEFORE` counts the outputs of earlier layers.
 N_IN, N_OUT, WEIGHT, BIAS, BEFORE, ACTIVATION, SETTING = range(7)
 Table = types.float64[:, ::1]
 # For so few rows, plain loops are done before BLAS has packed its operands.
 _FEW_ROWS = 4
 f32 = np.float32
-ZERO, HALF, ONE = f32(0), f32(0.5), f32(1)
-_SATURATED = f32(7.9053111)
-
-
-# The C library's tanh, exp and erf do not vectorize. These rational functions do, and are right to within a few
-# roundings of float32. Their coefficients are those published with the Eigen library.
-@helper
-def tanh(x: f32) -> f32:
-    s = x * x
-    p = f32(-8.60467152213735e-11) + s * (f32(2.00018790482477e-13) + s * f32(-2.76076847742355e-16))
-    p = f32(6.37261928875436e-04) + s * (f32(1.48572235717979e-05) + s * (f32(5.12229709037114e-08) + s * p))
-    q = f32(2.26843463243900e-03) + s * (f32(1.18534705686654e-04) + s * f32(1.19825839466702e-06))
-    y = x * (f32(4.89352455891786e-03) + s * p) / (f32(4.89352518554385e-03) + s * q)
-    # Exactly 1, whatever the rounding: Adam would turn the slightest slope into full steps.
-    return ONE if x > _SATURATED else -ONE if x < -_SATURATED else y
-
-
-@helper
-def _erf(x: f32) -> f32:
-    x = f32(4) if x > f32(4) else x
-    x = f32(-4) if x < f32(-4) else x
-    s = x * x
-    p = f32(-2.10102402082508e-06) + s * (f32(2.77068142495902e-08) + s * f32(-2.72614225801306e-10))
-    p = f32(-2.95459980854025e-03) + s * (f32(-7.34990630326855e-04) + s * (f32(-5.69250639462346e-05) + s * p))
-    q = f32(-1.68282697438203e-03) + s * (f32(-2.13374055278905e-04) + s * f32(-1.45660718464996e-05))
-    q = f32(-1.42647390514189e-02) + s * (f32(-7.37332916720468e-03) + s * q)
-    return x * (f32(-1.60960333262415e-02) + s * p) / q
-
-
-@helper
-def _expm1(x: f32) -> f32:
-    """For x <= 0."""
-    t = tanh(HALF * x)
-    return (t + t) / (ONE - t)
-
-
-@helper
-def _activate(code: int, setting: f32, y: np.ndarray, slopes: np.ndarray) -> None:
-    """Apply an activation in place. Its slopes are kept, except where they follow from its output."""
-    if code == TANH:
-        for i in range(len(y)):
-            y[i] = tanh(y[i])
-    elif code == RELU:
-        for i in range(len(y)):
-            y[i] = ZERO if y[i] < 0 else y[i]
-    elif code == LEAKY_RELU:
-        for i in range(len(y)):
-            slopes[i] = slope = ONE if y[i] > 0 else setting
-            y[i] *= slope
-    elif code == ELU:
-        for i in range(len(y)):
-            x = y[i]
-            below = setting * _expm1(ZERO if x > 0 else x)
-            y[i], slopes[i] = x if x > 0 else below, ONE if x > 0 else below + setting
-    elif code == GELU:
-        for i in range(len(y)):
-            x = y[i]
-            share, density = HALF + HALF * _erf(x * f32(0.5**0.5)), (ONE + _expm1(-HALF * x * x)) * f32(0.39894228)
-            y[i], slopes[i] = x * share, share + x * density
-    elif code == SILU:
-        for i in range(len(y)):
-            x = y[i]
-            share = HALF + HALF * tanh(HALF * x)
-            y[i], slopes[i] = x * share, share + x * share * (ONE - share)
-    elif code == CLIP:
-        for i in range(len(y)):
-            x = y[i]
-            y[i], slopes[i] = setting if x > setting else -setting if x < -setting else x, f32(abs(x) < setting)
+ZERO, ONE = f32(0), f32(1)
 
 
 @helper
@@ -130,7 +53,7 @@ def _forward(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, work: n
         for row in range(n_rows if bias_start >= 0 else 0):
             for j in range(n_out):
                 y[row, j] += bias[j]
-        _activate(int(table[layer, ACTIVATION]), f32(table[layer, SETTING]), flat, _part(work, table, n_rows, 1, layer))
+        activate(int(table[layer, ACTIVATION]), f32(table[layer, SETTING]), flat, _part(work, table, n_rows, 1, layer))
         x = y
 
 
@@ -215,7 +138,7 @@ class Mlp:
                 bias = -1 if layer.bias is None else weights.claim(layer.bias)
                 rows.append([n_in, n_out, weights.claim(layer.weight), bias, before, NONE, 0])
             else:
-                code, setting = _ACTIVATIONS[type(layer)]
+                code, setting = ACTIVATIONS[type(layer)]
                 rows[-1][ACTIVATION:] = code, getattr(layer, setting) if setting else 0
         self._weights, self.table = weights, np.array(rows, np.float64)
         self.n_outputs = int(rows[-1][N_OUT])
@@ -244,10 +167,3 @@ class Mlp:
         d_weights = self._weights.gradients if to_weights else _NO_VECTOR
         _backward(self._weights.values, self.table, self._inputs, self._work, d_outputs, d_weights, d_inputs)
         return d_inputs
-
-
-def is_activation(layer: object) -> bool:
-    """Whether it is one that the kernels have."""
-    if isinstance(layer, nn.Hardtanh) and layer.min_val != -layer.max_val:
-        return False
-    return type(layer) in _ACTIVATIONS and getattr(layer, "approximate", "none") == "none"

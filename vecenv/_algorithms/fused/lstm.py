@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from vecenv._algorithms.fused.activations import sigmoid, tanh
 from vecenv._algorithms.fused.compiling import Matrix, OutMatrix, OutVector, Sizes, Vector, helper, kernel
-from vecenv._algorithms.fused.layers import product, tanh
+from vecenv._algorithms.fused.layers import product
 from vecenv._algorithms.fused.weights import Weights
 from vecenv._policies.stock import NotStock
 
@@ -72,9 +73,9 @@ def _write_product(d: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
 
 
 @helper
-def _squash(x: np.ndarray, slope: f32, shift: f32) -> None:
+def _to_gates(x: np.ndarray) -> None:
     for i in range(len(x)):
-        x[i] = shift + slope * tanh(slope * x[i])
+        x[i] = sigmoid(x[i])
 
 
 @kernel(Matrix, Sizes, Matrix, Matrix, Vector, Vector, *[OutMatrix] * 5)
@@ -106,9 +107,10 @@ def _forward(
             all_four, cell, output, before = gates[row], cells[row], hidden[row], cells_before[row]
             opening, keeping = all_four[:size], all_four[size : 2 * size]
             candidate, showing = all_four[2 * size : 3 * size], all_four[3 * size :]
-            _squash(all_four[: 2 * size], HALF, HALF)  # the logistic function
-            _squash(candidate, ONE, ZERO)
-            _squash(showing, HALF, HALF)
+            _to_gates(all_four[: 2 * size])
+            _to_gates(showing)
+            for i in range(size):
+                candidate[i] = tanh(candidate[i])
             for i in range(size):
                 cell[i] = keeping[i] * before[i] + opening[i] * candidate[i]
             for i in range(size):

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vecenv._algorithms.fused.layers import Mlp, is_activation
+from vecenv._algorithms.fused.activations import is_activation
+from vecenv._algorithms.fused.layers import Mlp
 from vecenv._algorithms.fused.weights import Weights
 from vecenv._policies.networks import Compiler, Forward
 from vecenv._policies.structure import Layers, OwnModule
+from vecenv._policies.threads import SmallInference
 
 
 class Operation(Protocol):
@@ -35,7 +37,7 @@ def modules_in(layers: Layers) -> Iterator[nn.Module]:
 
 
 def as_matrix(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+    return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy(), np.float32)
 
 
 class InTorch:
@@ -52,7 +54,7 @@ class InTorch:
         self._outputs: Any = None
 
     def __call__(self, inputs: Any) -> np.ndarray:
-        with torch.no_grad():
+        with SmallInference(n_rows=1):  # which leaves the threads as they are
             return as_matrix(self._function(self._as_tensors(inputs)))
 
     def _as_tensors(self, inputs: Any) -> Any:
