@@ -20,13 +20,12 @@ from vecenv._algorithms.episode_ends import StepCount, check_evaluation_is_apart
 from vecenv._algorithms.fast_paths import FastPaths, require_fused_extra
 from vecenv._algorithms.signatures import show_stock_signature
 from vecenv._algorithms.spaces import check_spaces, keep_fractions
-from vecenv._algorithms.table import RECURRENT_PPO
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._installing import PROGRAM
 from vecenv._nested import leaves
 from vecenv._policies.checking import CHECKING
-from vecenv._policies.policy import Predict, RecurrentState
+from vecenv._policies.policy import RecurrentState
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
 from vecenv.wrappers._hooks.time_breakdown import TimeBreakdown
@@ -76,9 +75,10 @@ class LeanAlgorithm(BaseAlgorithm):
             check_spaces(self.observation_space, self.action_space)
 
     def _setup_model(self) -> None:
-        images = any(is_image_space(part, normalized_image=True) for part in leaves(self.observation_space).values())
-        if self.fused and self._fast.algorithm and self._fast.device_is_auto and not images:
-            self.device = torch.device("cpu")
+        if self.fused and self._fast.algorithm and self._fast.device_is_auto:
+            parts = leaves(self.observation_space).values()
+            if not any(is_image_space(part, normalized_image=True) for part in parts):
+                self.device = torch.device("cpu")
         super()._setup_model()  # type: ignore[safe-super]
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -198,15 +198,11 @@ class LeanAlgorithm(BaseAlgorithm):
     ) -> tuple[np.ndarray, RecurrentState]:
         """Return the action for one observation or a batch, and `state`, exactly as SB3 does."""
         fast = self._fast
-        predict = fast.decided("mode" if deterministic else "sample", lambda: self._choose_predict(deterministic))
+        predict = fast.predictor(super().predict, deterministic)
         result = predict(observation, state, episode_start, deterministic, *args, **kwargs)
         if self.fused and not fast.unobserved:
             fast.settle()
         return result
-
-    def _choose_predict(self, deterministic: bool) -> Predict:
-        fused = self._fast.algorithm is not RECURRENT_PPO and self._fast.fused(to_train=False)
-        return self._fast.gate.predictor(super().predict, deterministic, fused.predict if fused else None)
 
     @staticmethod
     def _mixin() -> type:

@@ -14,7 +14,7 @@ from vecenv._lazy import require
 from vecenv._policies.checking import CHECKING
 from vecenv._policies.gate import Gate, space_kind
 from vecenv._policies.internals import global_module_hooks
-from vecenv._policies.policy import LeanPolicy
+from vecenv._policies.policy import LeanPolicy, Predict
 from vecenv._policies.stock import NotStock, check_ambient_state, is_library_code
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class FastPaths:
         self.step_count: StepCount | None = None
         self._fused: FusedModel | None = None
         self._refused: LeanPolicy | None = None
-        self._answers: dict[str, Any] = {}
+        self._answers: dict[object, Any] = {}
         self._warned: set[str] = set()
 
     def check_stock(self, method: Callable[..., object], owner: type | None, fused: bool = False) -> None:
@@ -76,11 +76,30 @@ class FastPaths:
 
         :param to_train: False spares the checks of the optimizers and the buffer, for a caller that only plays.
         """
-        if not self._model.fused:
+        model, fused = self._model, self._fused
+        if not model.fused:
             return None
         if self.unobserved:
             return self.decided(FUSED, self._find_fused)
+        if fused and not to_train and self.gate.still_admits(fused.lean, model.policy) and fused.has_its_weights():
+            return fused
         return self._find_fused(to_train)
+
+    def predictor(self, predict: Any, deterministic: bool) -> Predict:
+        """Return what does the work of `predict`, the library's method bound to the model, in the least time."""
+        question = getattr(predict, "__func__", None), bool(deterministic)
+        if self.unobserved and question in self._answers:
+            return self._answers[question]
+        fused = None if self.algorithm and self.algorithm.recurrent else self.fused(to_train=False)
+        if not fused:
+            found = self.gate.predictor(predict, deterministic)
+        elif question in fused.predictors:
+            found = fused.predictors[question]
+        else:
+            found = fused.predictors[question] = self.gate.predictor(predict, deterministic, fused.predict)
+        if self.unobserved:
+            self._answers[question] = found
+        return found
 
     def is_fused(self) -> bool:
         """As it was last found to be."""

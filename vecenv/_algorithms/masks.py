@@ -17,7 +17,7 @@ def masks_for_steps(venv: VecEnv, callback: BaseCallback, n_steps: int) -> Gener
     if isinstance(backend, Backend):
         if is_read_only(callback, venv) and only_steps(venv):
             for masks in results_with_steps(backend, "action_masks", n_steps):
-                yield np.stack(masks)
+                yield np.array(masks)
             return
         report("action masks", "a callback or a layer could change them between two steps")
     for _ in range(n_steps):

@@ -12,7 +12,6 @@ from vecenv import _stock as sb3
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.lockstep import Lockstep
 from vecenv._algorithms.rollout_loop import collect
-from vecenv._algorithms.table import MASKABLE_PPO, RECURRENT_PPO
 from vecenv._policies.gate import report
 
 
@@ -38,8 +37,9 @@ class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
     ) -> bool:
         """Fill `rollout_buffer`, and return False if a callback stopped training."""
         stock, fast, rollout = super().collect_rollouts, self._fast, (env, callback, rollout_buffer, n_rollout_steps)
-        gate, recurrent = fast.gate, fast.algorithm is RECURRENT_PPO
-        if masked := fast.algorithm is MASKABLE_PPO:
+        gate, row = fast.gate, fast.algorithm
+        masked, recurrent = (row.masked, row.recurrent) if row else (False, False)
+        if masked:
             usual = (args[0] if args else kwargs.get("use_masking", True)) and env.has_attr("action_masks")
         else:
             usual = not (args or kwargs)

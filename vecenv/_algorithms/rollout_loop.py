@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
+from itertools import compress
 
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from vecenv._policies.networks import TensorObs
 from vecenv._types import Info, Observations
+from vecenv.wrappers._hooks.read_only import is_absent
 
 #: SB3's `obs_tensor`, `actions`, `clipped_actions`, `values`, `log_probs`, `new_obs`, `rewards`, `dones` and `infos`.
 #: The tensors may be None if every callback is read-only.
@@ -58,21 +60,23 @@ def collect(source: StepSource) -> bool:
     # Callbacks read this function's variables, so they have the names that SB3 gives its own.
     self, env, callback, rollout_buffer = source.model, source.env, source.callback, source.buffer
     n_rollout_steps, n_steps = source.n_steps, 0
+    has_callback = not (self._fast.unobserved and is_absent(callback))  # type: ignore[attr-defined]
     source.prepare()
     rollout_buffer.reset()
     callback.on_rollout_start()
     with closing(source.steps()) as steps:
         for obs_tensor, actions, clipped_actions, values, log_probs, new_obs, rewards, dones, infos in steps:
             self.num_timesteps += env.num_envs
-            callback.update_locals(locals())
-            if not callback.on_step():
-                source.stop()
-                return False
+            if has_callback:
+                callback.update_locals(locals())
+                if not callback.on_step():
+                    source.stop()
+                    return False
             self._update_info_buffer(infos, dones)
             n_steps += 1
-            if len(ended := np.asarray(dones).nonzero()[0]):
+            if any(ended := np.asarray(dones).tolist()):
                 # An episode that was only cut off is worth what its last state is.
-                rows = [row for row in ended.tolist() if _was_cut_off(infos[row])]
+                rows = [row for row in compress(range(len(ended)), ended) if _was_cut_off(infos[row])]
                 valued = (
                     source.terminal_values([infos[row]["terminal_observation"] for row in rows], rows) if rows else []
                 )

@@ -15,6 +15,9 @@ class Algorithm(NamedTuple):
     loss: str
     #: Whether the default path has lean networks for its update.
     lean_update: bool = True
+    #: Whether its rollouts ask the environments for action masks, or carry a state from step to step.
+    masked: bool = False
+    recurrent: bool = False
 
     def stock_base(self, kind: type) -> type:
         """The library's own class, among the bases of `kind`."""
@@ -30,9 +33,9 @@ ALGORITHMS = (
     Algorithm("stable_baselines3.dqn.dqn", "DQN", "dqn"),
     Algorithm("stable_baselines3.sac.sac", "SAC", "sac"),
     Algorithm("stable_baselines3.td3.td3", "TD3", "td3"),  # and DDPG, its subclass
-    MASKABLE_PPO := Algorithm("sb3_contrib.ppo_mask.ppo_mask", "MaskablePPO", "maskable_ppo"),
-    RECURRENT_PPO := Algorithm(
-        "sb3_contrib.ppo_recurrent.ppo_recurrent", "RecurrentPPO", "recurrent_ppo", lean_update=False
+    Algorithm("sb3_contrib.ppo_mask.ppo_mask", "MaskablePPO", "maskable_ppo", masked=True),
+    Algorithm(
+        "sb3_contrib.ppo_recurrent.ppo_recurrent", "RecurrentPPO", "recurrent_ppo", lean_update=False, recurrent=True
     ),
     Algorithm("sb3_contrib.qrdqn.qrdqn", "QRDQN", "qrdqn", lean_update=False),
     Algorithm("sb3_contrib.tqc.tqc", "TQC", "tqc", lean_update=False),

@@ -273,7 +273,7 @@ def results_with_steps(backend: Backend, method: str, n_steps: int) -> Iterator[
         scheduler.ask({worker: FollowSteps(worker.indices, call) for worker in scheduler.workers})
 
     # A replacement would not know of the call, and a renewal comes after it.
-    following = bool(scheduler.transport and not scheduler.restarts and n_steps > 1)
+    following = not scheduler.restarts and n_steps > 1
     scheduler.follow_ups = None
     try:
         if following:

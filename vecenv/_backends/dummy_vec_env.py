@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, check_env_fns
+from vecenv._engine.shard import FOLLOW_UP
 from vecenv._engine.worker import InlineWorker
 from vecenv._types import Actions, EnvFn, OnFailure
 
@@ -84,6 +85,8 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
         if failures:
             scheduler.out_of_step = self.num_envs > 1
             raise failures[0].error
+        if FOLLOW_UP in infos[0]:
+            scheduler.follow_ups = [info.pop(FOLLOW_UP) for info in infos]
         buffer, self.buf_infos = scheduler.buffer, infos
         self.buf_rews, self.buf_dones = rewards, dones = buffer.rewards.astype(_FLOAT32), buffer.ends.astype(_BOOL)
         return buffer.read() if buffer.array is None else buffer.array.copy(), rewards, dones, infos

@@ -72,6 +72,14 @@ class Gate:
             self.admits("the policy", self._examine, policy)
         return self._lean
 
+    def still_admits(self, lean: LeanPolicy, policy: object) -> bool:
+        """Whether `lean` is the form of `policy` as before. It is a short way to ask, and records nothing."""
+        try:
+            check_ambient_state()
+        except NotStock:
+            return False
+        return lean is self._lean and policy is self._policy and self._watch is not None and self._watch.unchanged()
+
     def predictor(self, predict: Predict, deterministic: bool, faster: Predict | None = None) -> Predict:
         """Return what does the work of `predict`, a bound method of a model or policy, in the least time.
 

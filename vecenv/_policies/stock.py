@@ -92,26 +92,30 @@ def check_ambient_state() -> None:
 
 
 class Watch:
-    """Notices within microseconds that a hook, a submodule, a method or a setting of a policy has changed."""
+    """Notices within microseconds that a hook, a submodule, a parameter, a method or a setting of a policy changed."""
 
     def __init__(self, root: nn.Module) -> None:
         modules = list(root.modules())
         objects = [*modules, *(vars(each)["action_dist"] for each in modules if vars(each).get("action_dist"))]
         classes = {kind for each in objects for kind in type(each).__mro__[:-1]} - {nn.Module}
         hooks = [table for each in modules for table in internals.module_hooks(each)] + internals.global_module_hooks()
-        self._counted = [*map(vars, objects), *map(internals.own_parameters, modules), *hooks]
+        parameters = [*map(internals.own_parameters, modules)]
+        counted = [*map(vars, objects), *parameters, *hooks]
+        self._empty, self._counted = [table for table in counted if not table], [*filter(None, counted)]
         self._sizes = [*map(len, self._counted)]
         self._compared = [*map(vars, classes), *filter(None, map(internals.children, modules))]
         self._contents = [*map(dict, self._compared)]
         places = [(vars(each), name) for each in modules for name in _SETTINGS.intersection(vars(each))]
+        places += [(table, name) for table in parameters for name in table]
         self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
-        self._settings = [holder[name] for holder, name in places]
+        self._values = [holder[name] for holder, name in places]
 
     def unchanged(self) -> bool:
         return (
-            self._sizes == [*map(len, self._counted)]
+            not any(self._empty)
+            and self._sizes == [*map(len, self._counted)]
             and self._compared == self._contents
-            and all(map(is_, self._settings, map(dict.get, self._holders, self._names)))
+            and all(map(is_, self._values, map(dict.get, self._holders, self._names)))
         )
 
 

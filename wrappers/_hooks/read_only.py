@@ -25,6 +25,11 @@ def read_only(kind: _Class) -> _Class:
     return kind
 
 
+def is_absent(callback: sb3.BaseCallback) -> bool:
+    """Whether it is what SB3 makes of `callback=None`."""
+    return type(callback) is sb3.ConvertCallback and callback.callback is None
+
+
 def is_read_only(callback: sb3.BaseCallback | None, venv: VecEnv | None) -> bool:
     """Whether `callback` reads no value, log-probability or gradient, and changes neither the policy nor `venv`."""
     kind = type(callback)
@@ -32,13 +37,11 @@ def is_read_only(callback: sb3.BaseCallback | None, venv: VecEnv | None) -> bool
         return callback is None
     if isinstance(callback, sb3.CallbackList) and kind is sb3.CallbackList:
         return all(is_read_only(member, venv) for member in callback.callbacks)
-    if isinstance(callback, sb3.ConvertCallback) and kind is sb3.ConvertCallback:
-        return callback.callback is None
     evaluators = sb3.EvalCallback, contrib_class("common.maskable.callbacks", "MaskableEvalCallback")
     if isinstance(callback, sb3.EvalCallback) and kind in evaluators:
         children = callback.callback, callback.callback_on_new_best
         return chain(callback.eval_env)[0] not in chain(venv) and all(is_read_only(each, venv) for each in children)
-    return kind in _READ_ONLY
+    return kind in _READ_ONLY or is_absent(callback)
 
 
 def only_steps(venv: VecEnv) -> bool:

@@ -240,4 +240,4 @@ def test_masks_come_with_the_step_where_nothing_can_change_them(backend, action_
 
     assert_like_stock("MaskablePPO", script, backend, env_fn=lambda: RandomMasks(Sampled(VECTOR, action_space)))
     ours = round_trips[-1]
-    assert round_trips.count(ours) == (2 if isinstance(ours, vecenv.SubprocVecEnv) and not callback else 24)
+    assert round_trips.count(ours) == (24 if callback else 2)

@@ -1,21 +1,25 @@
 """TimeBreakdown finds a known delay, names the paths, and changes nothing."""
 
 import copy
+import importlib
+import re
 import time
 import warnings
 from functools import partial
 
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import EvalCallback
 
 import vecenv
+import vecenv.contrib
 from tests import envs
 from tests.conftest import on
 from tests.oracle import assert_same, weights_of
 from tests.serialize.resuming.scripts import stop_and_go
-from tests.vecenv.algorithms.models import build
+from tests.vecenv.algorithms.models import ACTIONS, CONTRIB_ACTIONS, build, classes
 from vecenv.rollout import AsyncPPO, DistributedPPO
 from vecenv.serialize import make_eval_env
 from vecenv.wrappers import Layer, TimeBreakdown
@@ -98,6 +102,22 @@ def test_it_names_the_path_and_changes_no_bit(kind, options, path, tmp_path):
     assert_same(weights_of(timed), weights_of(plain))
     assert str(breakdown).count(path) == 2 and "To gain most: " in str(breakdown)
     assert "step_wait" not in vars(timed.env) and "dump" not in vars(timed.logger)
+
+
+@pytest.mark.parametrize("name", [*ACTIONS, *CONTRIB_ACTIONS])
+def test_following_its_advice_on_a_stock_algorithm_gives_the_fused_path(name, monkeypatch):
+    monkeypatch.setattr(TimeBreakdown, "shares", {"policy": 0.5, "update": 0.5})
+    build(classes(name)[0]).learn(24, breakdown := TimeBreakdown())
+    advised, home = re.search(r"most: import (\w+) from (\S+), and pass fused=True", str(breakdown)).groups()
+    build(getattr(importlib.import_module(home), advised), fused=True).learn(24, breakdown := TimeBreakdown())
+    assert advised == name and str(breakdown).count("fused path") == 2
+
+
+@pytest.mark.parametrize("kind", [sb3_contrib.TRPO, vecenv.contrib.TRPO])
+def test_it_does_not_advise_fusing_what_has_no_fused_form(kind, monkeypatch):
+    monkeypatch.setattr(TimeBreakdown, "shares", {"policy": 0.5, "update": 0.5})
+    build(kind).learn(24, breakdown := TimeBreakdown())
+    assert "fused=True" not in str(breakdown) and "Mixin" not in str(breakdown)
 
 
 def test_it_is_no_obstacle_to_resuming(tmp_path):

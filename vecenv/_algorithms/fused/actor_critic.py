@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common import distributions as sb3
 
 from vecenv._algorithms.fused import discrete, distributions, normal
-from vecenv._algorithms.fused.acting import in_one_call
+from vecenv._algorithms.fused.acting import Decision, OneCall, one_call_for
 from vecenv._algorithms.fused.compiling import OutVector, Vector, kernel
 from vecenv._algorithms.fused.layers import Mlp
 from vecenv._algorithms.fused.model import FusedModel
@@ -68,6 +68,7 @@ class ActorCritic(FusedModel):
     source: type[FusedLockstep] = FusedLockstep
     #: Which rows of the networks' inputs are no padding, if some are.
     unpadded: np.ndarray | None = None
+    one_call: OneCall | None = None
 
     def __init__(self, model: Any, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
@@ -76,7 +77,7 @@ class ActorCritic(FusedModel):
         self.extractor = self.critic_extractor = self.extractor_of(actor, weights)
         if not self.policy.share_features_extractor:
             self.critic_extractor = self.extractor_of(critic, weights)
-        self._only_flattens = not self.runs_torch
+        self.only_flattens = not self.runs_torch
         # Only gSDE reads the last hidden layer. Without it, the actor runs as one piece.
         self._has_body = isinstance(stock, sb3.StateDependentNoiseDistribution) and bool(actor.body)
         self._body = self.operation(actor.body if self._has_body else [], weights)
@@ -85,9 +86,10 @@ class ActorCritic(FusedModel):
         self._optimizer = self.optimizer_of(weights, lambda: self.policy.optimizer)
         if getattr(stock, "learn_features", False):
             raise NotStock("its exploration trains its features")
-        self.distribution, self._in_one_call = self._distribution(stock), None
-        if isinstance(self._head, Mlp) and isinstance(self.critic, Mlp) and not self.policy.squash_output:
-            self._in_one_call = in_one_call(self._head, self.critic, weights, self.distribution, model.action_space)
+        self.distribution = self._distribution(stock)
+        kind = None if self.policy.squash_output else one_call_for(self.distribution, model.action_space)
+        if kind and isinstance(self._head, Mlp) and isinstance(self.critic, Mlp):
+            self.one_call = kind(self._head, self.critic, weights, self.distribution, stock, model.action_space)
 
     def _distribution(self, stock: Any) -> distributions.OnPolicyDistribution:
         if isinstance(stock, sb3.StateDependentNoiseDistribution):
@@ -116,21 +118,25 @@ class ActorCritic(FusedModel):
 
     def both_features(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
         """Those of the actor, and those of the critic."""
-        if self._only_flattens:
+        if self.only_flattens:
             return (features := self.extractor.infer(observations)), features
         with self.torch_threads(self.model.n_envs):
             features = self.extractor.infer(observations)
             shared = self.critic_extractor is self.extractor
             return features, features if shared else self.critic_extractor.infer(observations)
 
-    def act_on(self, inputs: np.ndarray, critic_inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Return the actions, the same as environments take them, the values and the log-probabilities."""
-        if self._in_one_call and inputs is critic_inputs:
-            return self._in_one_call(inputs)
+    def act_on(self, inputs: np.ndarray, critic_inputs: np.ndarray, shown: bool = False) -> Decision:
+        """:param shown: whether to make the tensors, and leave the distribution where SB3 does."""
+        if self.one_call:
+            return self.one_call.decide(inputs, critic_inputs, shown)
         latent = self._body(inputs) if self._has_body else inputs
         outputs, values = self._head(latent), self.critic(critic_inputs)
         actions, log_probs = self.distribution.sample(latent, outputs)
-        return (actions := actions.reshape(self._action_shape)), env_actions(self.policy, actions), values, log_probs
+        actions = actions.reshape(self._action_shape)
+        decision = Decision(actions, env_actions(self.policy, actions), values, log_probs)
+        if shown:
+            self.settle()
+        return decision.with_tensors() if shown else decision
 
     def values(self, observations: Observations) -> np.ndarray:
         return self.critic(self.critic_extractor.infer(observations))
@@ -156,7 +162,7 @@ class ActorCritic(FusedModel):
         def observations(rows: np.ndarray) -> Observations:
             return map_arrays(lambda array: array.take(rows, 0), buffer.observations)
 
-        features = self.extractor.infer(observations(order)) if self._only_flattens else None
+        features = self.extractor.infer(observations(order)) if self.only_flattens else None
         actions = buffer.actions.take(order, 0).astype(np.float32, copy=False)
         values, log_probs, advantages, returns = (
             vars(buffer)[name].take(order).astype(np.float32, copy=False) for name in _COLUMNS[2:]
@@ -173,7 +179,7 @@ class ActorCritic(FusedModel):
         return self.evaluate_on(*self.forward_features(batch.inputs), batch.actions)
 
     def forward_features(self, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
-        if self._only_flattens:
+        if self.only_flattens:
             return inputs, inputs
         features = self.extractor.forward(inputs)
         return features, features if self.critic_extractor is self.extractor else self.critic_extractor.forward(inputs)

@@ -1,5 +1,6 @@
 """What SAC, TQC and TD3 share: several critics of observations and actions, and their targets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -63,14 +64,18 @@ class WithCritics(OffPolicy):
         learns, self._from_actor = self._critic_extractor.learns, []
         inputs = self._inputs(batch.observations, batch.actions, learns)
         losses, d_values = zip(*(self.critic_loss(critic.forward(inputs), targets) for critic in self.critics))
-        self._backward(d_values, learns)
+        d_inputs = self._backward(d_values, to_inputs=learns)
+        if learns:
+            self._critic_extractor.backward(d_inputs[:, : self._n_features])
         self._critic_optimizer.step()
         return sum(losses)
 
-    def _backward(self, d_values: Any, to_features: bool) -> None:
-        d_inputs = [critic.backward(d, to_inputs=to_features) for critic, d in zip(self.critics, d_values)]
-        if to_features:
-            self._critic_extractor.backward(np.add.reduce(d_inputs)[:, : self._n_features])
+    def _backward(self, d_values: Sequence[np.ndarray], to_inputs: bool, to_weights: bool = True) -> np.ndarray:
+        """Go back through as many critics as have a gradient. With `to_inputs`, return that of their inputs."""
+        parts = [
+            each.backward(d, to_inputs=to_inputs, to_weights=to_weights) for each, d in zip(self.critics, d_values)
+        ]
+        return np.add.reduce(parts) if to_inputs else parts[0]
 
     def judge(self, observations: Observations, actions: np.ndarray, by_all: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the `objective` by all critics or by the first, and the gradient of minus its mean in `actions`."""
@@ -78,8 +83,22 @@ class WithCritics(OffPolicy):
         inputs = self._inputs(observations, actions, self._actor_reached_features)
         critics = self.critics if by_all else self.critics[:1]
         values, self._from_actor = self.objective([critic.forward(inputs) for critic in critics])
-        parts = [each.backward(d, to_inputs=True, to_weights=False) for each, d in zip(critics, self._from_actor)]
-        return values, np.add.reduce(parts)[:, self._n_features :]
+        if self.model.gradient_steps == 1 and not self.model._fast.unobserved:  # `settle` would go back once more
+            d_inputs = self._add_actors_gradients()
+        else:
+            d_inputs = self._backward(self._from_actor, to_inputs=True, to_weights=False)
+        return values, d_inputs[:, self._n_features :]
+
+    def _add_actors_gradients(self) -> np.ndarray:
+        """SB3 leaves the gradients of the actor's loss added to the critics' own. Return that of their inputs."""
+        gradients = self._critic_weights.gradients
+        own, gradients[:] = gradients.copy(), 0
+        d_inputs = self._backward(self._from_actor, to_inputs=True)
+        if self._actor_reached_features:
+            self._critic_extractor.backward(d_inputs[:, : self._n_features])
+        gradients += own
+        self._from_actor, self._critic_weights.unpublished = [], True
+        return d_inputs
 
     def move_critic_targets(self) -> None:
         self._target_weights.follow(self._critic_weights, self.model.tau)
@@ -92,10 +111,6 @@ class WithCritics(OffPolicy):
             polyak_update(statistics, getattr(self.model, f"{name}_target"), 1.0)
 
     def settle(self) -> None:
-        if self._from_actor:  # SB3 leaves the gradients of the actor's loss added to the critics' own
-            gradients = self._critic_weights.gradients
-            own, gradients[:] = gradients.copy(), 0
-            self._backward(self._from_actor, self._actor_reached_features)
-            gradients += own
-            self._from_actor, self._critic_weights.unpublished = [], True
+        if self._from_actor:
+            self._add_actors_gradients()
         super().settle()

@@ -29,11 +29,14 @@ def _softmax(logits: np.ndarray, start: int, stop: int, probabilities: np.ndarra
     return largest + f32(math.log(total))
 
 
-@kernel(Matrix, Sizes, Vector, types.int64[:, ::1], OutVector)
+@kernel(OutMatrix, Sizes, Vector, types.int64[:, ::1], OutVector)
 def choose(
     logits: np.ndarray, sizes: np.ndarray, noise: np.ndarray, actions: np.ndarray, log_probs: np.ndarray
 ) -> None:
-    """As `torch.multinomial` does: take the largest probability over an exponential draw. `noise` lies part by part."""
+    """As `torch.multinomial` does: take the largest probability over an exponential draw.
+
+    `noise` lies part by part. The logits are normalized in place.
+    """
     n_rows, probabilities = len(logits), np.empty(logits.shape[1], f32)
     for row in range(n_rows):
         start, log_probs[row] = 0, ZERO
@@ -44,8 +47,9 @@ def choose(
                 ratio = probabilities[start + k] / noise[n_rows * start + row * size + k]
                 if ratio > score:
                     best, score = k, ratio
+                logits[row, start + k] -= shift
             actions[row, part] = best
-            log_probs[row] += logits[row, start + best] - shift
+            log_probs[row] += logits[row, start + best]
             start += size
 
 
@@ -128,10 +132,14 @@ class Categorical(_OfLogits):
         return log_probs, entropies
 
     def as_torch(self) -> object:
-        logits = torch.from_numpy(self.latest)
-        parts = logits.split(self.sizes.tolist(), 1) if self._several else [logits]
-        distributions = [lean.categorical(part.log_softmax(1)) for part in parts]
-        return distributions if self._several else distributions[0]
+        parts = torch.from_numpy(self.latest).split(self.sizes.tolist(), 1)
+        return self.on_normalized(torch.cat([part.log_softmax(1) for part in parts], 1))
+
+    def on_normalized(self, logits: torch.Tensor) -> object:
+        """Return what SB3 holds for these logits, on their own memory."""
+        if self._several:
+            return [*map(lean.categorical, logits.split(self.sizes.tolist(), 1))]
+        return lean.categorical(logits)
 
 
 class Bernoulli(_OfLogits):

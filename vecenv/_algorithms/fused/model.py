@@ -20,7 +20,7 @@ from vecenv._algorithms.fused.weights import Weights
 from vecenv._batches import map_arrays
 from vecenv._policies.distributions import publish
 from vecenv._policies.networks import parameter_lister
-from vecenv._policies.policy import LeanPolicy, RecurrentState, env_actions
+from vecenv._policies.policy import LeanPolicy, Predict, RecurrentState, env_actions
 from vecenv._policies.stock import NotStock
 from vecenv._policies.structure import Layers, Network
 from vecenv._policies.threads import OneThread
@@ -46,6 +46,8 @@ class FusedModel(ABC):
         self.runs_torch, self._torch_size = False, 0
         #: The multiplications of the largest layer, for one row.
         self.largest = 0
+        #: What stands in for each `predict` of the model's class, with or without `deterministic`.
+        self.predictors: dict[object, Predict] = {}
         self._weights: list[Weights] = []
         self._optimizers: list[tuple[FusedOptimizer, Callable[[], Optimizer]]] = []
         self._shape = space.shape if isinstance(space, spaces.Box) else None
@@ -79,11 +81,16 @@ class FusedModel(ABC):
 
     def torch_threads(self, n_rows: int) -> AbstractContextManager[None]:
         """torch's threads only slow down small linear layers."""
-        return OneThread() if self.runs_torch and n_rows * self._torch_size < SHARED_PRODUCT else _AS_IT_IS
+        is_small = self.runs_torch and n_rows > 1 and n_rows * self._torch_size < SHARED_PRODUCT
+        return OneThread() if is_small else _AS_IT_IS
 
     def is_current(self) -> bool:
         """False once a parameter was replaced by another object."""
         return all(weights.are_listed() for weights in self._weights)
+
+    def has_its_weights(self) -> bool:
+        """False once a parameter was given other memory, until the next `check`."""
+        return all(map(Weights.are_adopted, self._weights))
 
     def check(self, to_train: bool) -> None:
         """Take in what was done to the model since the last check."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._algorithms.fused.acting import Decision
 from vecenv._algorithms.fused.actor_critic import Minibatch
 from vecenv._algorithms.fused.lstm import Lstm, Packing
 from vecenv._algorithms.fused.ppo import PPO
@@ -37,10 +38,8 @@ class RecurrentPPO(PPO):
             raise NotStock(f"it is a {type(buffer).__name__}")
         check_stock(buffer, type(buffer))
 
-    def decide_from(
-        self, observations: Observations, actor: State, critic: State
-    ) -> tuple[tuple[np.ndarray, ...], State, State]:
-        """Return what `act` does, and the two states afterwards."""
+    def decide_from(self, observations: Observations, actor: State, critic: State) -> tuple[Decision, State, State]:
+        """Return what `act_on` does, and the two states afterwards."""
         actor_features, critic_features = self.both_features(observations)
         actor = self._actor_memory.step(actor_features, *actor)
         if self._critic_memory:

@@ -63,7 +63,7 @@ class RecurrentLockstep(FusedLockstep):
         space: Any = self.model.action_space
         if self._fused:
             before = (_arrays(state, starts) for state in self._states)
-            (actions, _, values, log_probs), *after = self._fused.decide_from(observations, *before)
+            (actions, _, values, log_probs, _, _), *after = self._fused.decide_from(observations, *before)
             self._states = RNNStates(*(tuple(map(torch.from_numpy, state)) for state in after))
             values, log_probs = torch.from_numpy(values), torch.from_numpy(log_probs)
         else:

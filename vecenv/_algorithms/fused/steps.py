@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vecenv._algorithms import buffers
+from vecenv._algorithms.fused.acting import NO_VALUES
 from vecenv._algorithms.fused.compiling import Matrix, OutMatrix, Real, Vector, kernel
 from vecenv._algorithms.lockstep import Lockstep
 from vecenv._algorithms.masks import masks_for_steps
@@ -16,6 +17,8 @@ from vecenv._algorithms.rollout_loop import Step
 from vecenv._batches import map_arrays
 from vecenv._policies.networks import TensorObs
 from vecenv.wrappers._hooks.read_only import is_read_only
+
+_SCORED_TOGETHER = 128  # steps
 
 
 @kernel(Matrix, Matrix, Matrix, Vector, Vector, Real, Real, OutMatrix)
@@ -48,6 +51,7 @@ class FusedLockstep(Lockstep):
         super().__init__(*args)
         self._fused = fused
         self._find = find
+        self._unstored_log_probs: list[np.ndarray] = []
 
     def prepare(self) -> None:
         assert self._fused
@@ -60,10 +64,43 @@ class FusedLockstep(Lockstep):
         owner.reset_noise(self.env.num_envs)
 
     def steps(self, first: int = 0) -> Generator[Step, None, None]:
+        observed, fused, given = not is_read_only(self.callback, self.env), self._fused, self.model._last_obs
+        is_kept_whole = type(given) is np.ndarray and given.dtype == self.buffer.observations.dtype
+        if not observed and is_kept_whole and fused.only_flattens and fused.one_call:
+            return self._steps_of_the_actor()
+        return self._whole_steps(observed)
+
+    def _steps_of_the_actor(self) -> Generator[Step, None, None]:
+        """Where nothing reads the values, the critic waits for the observations in the buffer."""
         model: Any = self.model
-        env, buffer, observed = self.env, self.buffer, not is_read_only(self.callback, self.env)
+        buffer, step, log_probs_so_far = self.buffer, self.env.step, self._unstored_log_probs
+        flatten, decide = self._fused.extractor.infer, self._fused.one_call.decide
+        stored_observations = buffer.observations.reshape(-1, *model._last_obs.shape)
+        stored_actions = buffer.actions.reshape(-1, buffer.n_envs, *model.action_space.shape)
+        for row in range(self.n_steps):
+            actions, clipped, _, log_probs, _, _ = decide(flatten(model._last_obs), NO_VALUES, False)
+            new_obs, rewards, dones, infos = step(clipped)
+            yield None, actions, clipped, None, None, new_obs, rewards, dones, infos
+            stored_observations[row], stored_actions[row], buffer.rewards[row] = model._last_obs, actions, rewards
+            buffer.episode_starts[row], buffer.pos = model._last_episode_starts, row + 1
+            model._last_obs, model._last_episode_starts = new_obs, dones
+            log_probs_so_far.append(log_probs)
+            if len(log_probs_so_far) == _SCORED_TOGETHER:
+                self._store_scores()
+
+    def _store_scores(self) -> None:
+        if log_probs := self._unstored_log_probs:
+            buffer, fused = self.buffer, self._fused
+            steps = slice(buffer.pos - len(log_probs), buffer.pos)
+            features = fused.extractor.infer(buffer.observations[steps].reshape(-1, *buffer.obs_shape))
+            buffer.values[steps], buffer.log_probs[steps] = fused.one_call.values(features, buffer.n_envs), log_probs
+            buffer.full = buffer.pos == buffer.buffer_size
+            log_probs.clear()
+
+    def _whole_steps(self, observed: bool) -> Generator[Step, None, None]:
+        model: Any = self.model
+        env, buffer, inputs, masks = self.env, self.buffer, None, None
         noise_steps = model.sde_sample_freq if model.use_sde else 0
-        inputs = value_tensor = log_prob_tensor = masks = None
         with closing(masks_for_steps(env, self.callback, self.n_steps)) as mask_source:
             for number in range(self.n_steps):
                 if observed:
@@ -76,11 +113,10 @@ class FusedLockstep(Lockstep):
                 if self._masked:
                     vars(fused.distribution)["masks"] = masks = next(mask_source)
                     self.callback.update_locals({"action_masks": masks, "use_masking": True})
-                actions, clipped, values, log_probs = fused.act_on(*fused.both_features(model._last_obs))
+                decision = fused.act_on(*fused.both_features(model._last_obs), observed)
+                actions, clipped, values, log_probs, value_tensor, log_prob_tensor = decision
                 if observed:
                     inputs = map_arrays(torch.from_numpy, model._last_obs)
-                    value_tensor, log_prob_tensor = torch.from_numpy(values), torch.from_numpy(log_probs)
-                    fused.settle()
                 new_obs, rewards, dones, infos = env.step(clipped)
                 yield inputs, actions, clipped, value_tensor, log_prob_tensor, new_obs, rewards, dones, infos
                 buffer.values[buffer.pos], buffer.log_probs[buffer.pos] = values.ravel(), log_probs
@@ -88,6 +124,10 @@ class FusedLockstep(Lockstep):
                 model._last_obs, model._last_episode_starts = new_obs, dones
         if observed:
             self._fused = self._find()
+
+    def stop(self) -> None:
+        self._store_scores()
+        super().stop()
 
     def _values(self, inputs: TensorObs, n_rows: int) -> Tensor:
         if not self._fused:
@@ -98,6 +138,7 @@ class FusedLockstep(Lockstep):
     def finish(self) -> Tensor:
         if not self._fused:
             return super().finish()
+        self._store_scores()
         return self._finish_with(torch.from_numpy(self._fused.values(self.model._last_obs)))
 
     def _finish_with(self, values: Tensor) -> Tensor:

@@ -52,9 +52,12 @@ class Weights:
         parameters = self._list() if parameters is None else parameters
         return len(parameters) == len(self.parameters) and all(map(is_, parameters, self.parameters))
 
+    def are_adopted(self) -> bool:
+        return self._flat is not None and self._flat.holds(self.parameters)
+
     def adopt(self) -> None:
         """Make the parameters views of `values`, unless they still are."""
-        if self._flat and self._flat.holds(self.parameters):
+        if self.are_adopted():
             return
         if self._unclaimed:
             raise NotStock("it has a parameter that none of its layers uses")

@@ -1,11 +1,13 @@
 """A fused model is still an SB3 model."""
 
+import copy
 import json
 import os
 import signal
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,10 +16,10 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecenv
-from tests.envs import IMAGE, Sampled, cartpole, pendulum, replacing
+from tests.envs import IMAGE, VECTOR, Sampled, cartpole, pendulum, replacing
 from tests.oracle import assert_same, run_script, weights_of
 from tests.vecenv.algorithms.fused.closeness import assert_close, assert_runs_like_stock
-from tests.vecenv.algorithms.models import CONTRIB_ACTIONS, build, classes, plain
+from tests.vecenv.algorithms.models import ACTIONS, CONTRIB_ACTIONS, build, classes, plain
 from vecenv import contrib
 from vecenv.rollout import AsyncPPO, AsyncSAC, DistributedPPO, DistributedSAC
 from vecenv.serialize import load_model, load_policy, resumable_learn, save_stable_model
@@ -59,6 +61,21 @@ def test_callbacks_see_sb3s_variables_and_current_weights(name):
     assert_runs_like_stock(name, learning_with(look))
 
 
+@pytest.mark.parametrize("actions", ACTIONS["PPO"], ids=str)
+def test_a_callback_may_keep_the_tensors_and_the_distribution_of_each_step(actions):
+    def script(model):
+        kept = []
+
+        def keep(variables, _):
+            kept.append((variables["values"], variables["log_probs"], copy.copy(model.policy.action_dist)))
+            return True
+
+        model.learn(300, keep)
+        return [(*tensors, each.mode(), each.log_prob(each.mode()), each.entropy()) for *tensors, each in kept]
+
+    assert_runs_like_stock("PPO", script, env_fn=partial(Sampled, VECTOR, actions), n_steps=75)
+
+
 def _optimizer(model):
     return getattr(model, "critic", model.policy).optimizer
 
@@ -83,6 +100,16 @@ def test_a_change_takes_effect(name, change):
             CHANGES[change](callback.model)
 
     assert_runs_like_stock(name, learning_with(act))
+
+
+def test_a_parameter_that_is_replaced_midway_acts_at_once():
+    def act(callback):
+        if callback.n_calls == 5:
+            callback.model.policy.value_net.bias = torch.nn.Parameter(torch.ones(1))
+        return callback.locals["values"]
+
+    with pytest.warns(UserWarning, match="its parameters are not those of the optimizer"):
+        assert_runs_like_stock("PPO", learning_with(act))
 
 
 @pytest.mark.parametrize("name", ["PPO", "MaskablePPO", "RecurrentPPO"])

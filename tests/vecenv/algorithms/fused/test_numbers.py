@@ -15,7 +15,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
@@ -25,10 +25,10 @@ from torch import nn
 import vecenv
 from tests.conftest import on
 from tests.envs import CONTINUOUS, DICT, IMAGE, VECTOR, Sampled, cartpole
-from tests.oracle import assert_same, weights_of
+from tests.oracle import assert_same, run_script, weights_of
 from tests.vecenv.algorithms.fused.closeness import assert_runs_like_stock
 from tests.vecenv.algorithms.models import ACTIONS as SB3_ACTIONS
-from tests.vecenv.algorithms.models import CONTRIB_ACTIONS, assert_like_stock, build, classes
+from tests.vecenv.algorithms.models import CONTRIB_ACTIONS, assert_like_stock, build, classes, plain
 
 ACTIONS = SB3_ACTIONS | CONTRIB_ACTIONS
 OBSERVATIONS = [VECTOR, spaces.Box(-1, 1, (2, 3), np.float64), spaces.Discrete(4), spaces.MultiDiscrete([2, 3])]
@@ -154,6 +154,36 @@ def test_images(name, space):
     assert_runs_like_stock(name, env_fn=partial(Sampled, space, ACTIONS[name][0]), policy_kwargs=policy)
 
 
+SATURATED = [("PPO", nn.Tanh, 1e6), ("DQN", nn.Tanh, 100), ("DQN", nn.ELU, 100), ("DQN", nn.SiLU, 100)]
+SATURATED += [("SAC", nn.SiLU, 1000), ("RecurrentPPO", nn.Tanh, 100)]
+
+
+def error_of_the_update(name, activation, size):
+    """As a share of stock's update, with Adam's own `eps`, which turns the slightest slope into full steps."""
+    env_fn, changes = partial(Sampled, spaces.Box(size / 2, size, (3,)), ACTIONS[name][0]), []
+    for kind, options in zip(classes(name), ({}, {"fused": True})):
+        model = build(kind, env_fn, policy_kwargs={"activation_fn": activation}, batch_size=8, **options)
+        before = model.policy.parameters_to_vector()
+        changes.append(model.learn(24).policy.parameters_to_vector() - before)
+    return np.linalg.norm(changes[1] - changes[0]) / np.linalg.norm(changes[0])
+
+
+@pytest.mark.parametrize(("name", "activation", "size"), SATURATED)
+def test_saturated_units_learn_as_in_stock(name, activation, size):
+    assert error_of_the_update(name, activation, size) < 5e-3
+
+
+@pytest.mark.extended
+def test_they_do_on_a_processor_without_fused_multiplication_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    code = f"""
+        from {__name__} import SATURATED, error_of_the_update
+        print(max(error_of_the_update(*case) for case in SATURATED[:4]))
+    """
+    assert float(run_script(tmp_path, code, fresh=True).stdout) < 5e-3
+
+
 def test_many_sequences_in_one_minibatch():
     assert_runs_like_stock("RecurrentPPO", lambda model: model.learn(144), n_envs=12, batch_size=144)
 
@@ -235,10 +265,26 @@ def test_every_backend_gives_the_same_bits(backend):
     assert_same(*map(weights_of, runs))
 
 
-def test_a_callback_changes_no_bit():
-    for kind in (vecenv.PPO, vecenv.SAC):
-        runs = [build(kind, fused=True).learn(48, callback) for callback in (None, lambda *_: True)]
-        assert_same(*map(weights_of, runs))
+@pytest.mark.parametrize(
+    ("kind", "observed", "actions", "n_envs"),
+    [
+        (vecenv.PPO, VECTOR, CONTINUOUS, 2),
+        (vecenv.PPO, spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), 6),
+        (vecenv.SAC, VECTOR, CONTINUOUS, 2),
+    ],
+)
+def test_a_callback_changes_no_bit(kind, observed, actions, n_envs):
+    options = {"n_steps": 140, "batch_size": 70} if kind is vecenv.PPO else {}
+    models = [
+        build(kind, partial(Sampled, observed, actions), n_envs, fused=True, **options).learn(48, callback)
+        for callback in (None, lambda *_: True)
+    ]
+    assert_same(*(weights_of(model) for model in models))
+    assert_same(*(plain([each.grad for each in model.policy.parameters()]) for model in models))
+
+
+def test_a_rollout_that_is_stopped_holds_what_sb3s_does():
+    assert_runs_like_stock("PPO", lambda model: model.learn(999, StopTrainingOnMaxEpisodes(1)))
 
 
 class Goals(Sampled):
