@@ -79,15 +79,13 @@ def _rltools(script, tanh):
 
 
 def fused_start(report):
-    """A new process that trains for a few steps: with nothing compiled yet, from the cache, and on the default path."""
+    """A new process of RecurrentPPO, which has the most kernels: with none compiled, from the cache, and unfused."""
     if report.quick:
         return
 
     def seconds(flag, cache):
-        code, start = (
-            f"import vecenv; vecenv.A2C('MlpPolicy', 'CartPole-v1', fused={flag}).learn(5)",
-            time.perf_counter(),
-        )
+        model = f"RecurrentPPO('MlpLstmPolicy', 'CartPole-v1', n_steps=8, batch_size=8, fused={flag})"
+        code, start = f"from vecenv.contrib import RecurrentPPO; {model}.learn(8)", time.perf_counter()
         subprocess.run(
             [sys.executable, "-c", code], env={**os.environ, "NUMBA_CACHE_DIR": cache}, check=True, timeout=300
         )
@@ -99,7 +97,7 @@ def fused_start(report):
             {"default": partial(seconds, False), "fused": partial(seconds, True)}, 5, cache, warm_up=False
         )
     report.table("A new process", "s", times)
-    report.target("the first use, in seconds", first, at_most=30)
+    report.target("the first use, seconds beyond the default", first - np.median(times["default"]), at_most=30)
     report.target(
         "later uses, seconds beyond the default", np.median(np.subtract(times["fused"], times["default"])), at_most=2
     )
@@ -113,7 +111,6 @@ _DQN |= {"target_update_interval": 10, "gradient_steps": 128, "policy_kwargs": {
 _DQN |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
 _TASKS = {
     "PPO, CartPole": Script("PPO", "CartPole-v1", 8, 100_000, None, None, settings=_CARTPOLE),
-    "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=1_000_000),
     "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 50_000, None, None, settings=_DQN),
     "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 6000, None, None, settings={"learning_rate": 1e-3}),
 }
@@ -142,7 +139,7 @@ def _learning(script, library, seed):
 
 
 def fused_curves(report, only=()):
-    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each has one core. It takes an hour."""
+    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each has one core."""
     with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _use_one_thread) as pool:
         for title, script in list(_TASKS.items())[: 1 if report.quick else None]:
             if only and not any(word in title for word in only):

@@ -64,7 +64,7 @@ _NO_VELOCITY["policy_kwargs"] = {
     "net_arch": {"pi": [64], "vf": [64]},
 }
 _RECURRENT = partial(Script, "RecurrentPPO", "CartPole-v1", policy="MlpLstmPolicy")
-_SCRIPTS = {
+NETWORK_SCRIPTS = {
     "PPO, CartPole, an own extractor": Script("PPO", "CartPole-v1", 1, 2048, None, 6, settings=_OWN),
     "MaskablePPO, tic-tac-toe": Script("MaskablePPO", TicTacToe, 1, 2048, None, 9),
     "RecurrentPPO, CartPole": _RECURRENT(1, 512, None, 5),
@@ -77,6 +77,8 @@ _SCRIPTS = {
 
 def _seconds(script, library, venv, callback=None):
     model = script.model(library, venv)
+    if library == "SBX":
+        script.seconds(model)  # it compiles for each new model
     return script.seconds(model, callback and callback())
 
 
@@ -96,18 +98,20 @@ def _timed(report, script, contenders):
 
 def networks(report, only=()):
     """learn() with fused=True, once compiled, against stock SB3 or sb3-contrib on its DummyVecEnv."""
-    for title, script in list(_SCRIPTS.items())[: 1 if report.quick else None]:
+    for title, script in list(NETWORK_SCRIPTS.items())[: 1 if report.quick else None]:
         if only and not any(word in title for word in only):
             continue
         peers = ["SBX"] * (script.algorithm == "TQC" and bool(importlib.util.find_spec("sbx")))
         times = _timed(report, script, {name: (name, None) for name in ("SB3", "fused", *peers)})
         report.table(f"{title}, {script.steps:,} steps", "s", times)
         report.target(f"{title}: stock's time / fused", ratio(times["SB3"], times["fused"]), script.fused_target)
+        for peer in peers:
+            report.target(f"{title}: {peer}'s time / fused", ratio(times[peer], times["fused"]), 1)
 
 
 def callbacks(report):
     """How much of the gain of fused=True is left with a callback that logs the rewards."""
-    for title in ("PPO, CartPole", "DQN, CartPole")[: 1 if report.quick else None]:
+    for title in ("PPO, CartPole", "DQN, CartPole", "SAC, Pendulum")[: 1 if report.quick else None]:
         contenders = {name: (name, None) for name in ("SB3", "fused")}
         contenders |= {f"{name}, with it": (name, LogRewards) for name in contenders}
         times = _timed(report, SCRIPTS[title], contenders)
