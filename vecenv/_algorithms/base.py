@@ -182,7 +182,7 @@ class LeanAlgorithm(BaseAlgorithm):
         if fused := fast.fused():
             return fused.train_with_threads
         if fast.algorithm and not fast.algorithm.lean_update:
-            fast.gate.reasons["the update"] = "only fused=True makes this algorithm's update faster"
+            fast.gate.reasons["the update"] = "only fused=True makes this algorithm faster"
         elif fast.gate.admits("the update", fast.check_stock, train, fast.stock_class):
             return partial(train.__func__, fast.update.view(self, fast.unobserved))
         return train

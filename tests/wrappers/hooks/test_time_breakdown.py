@@ -78,6 +78,7 @@ def test_collectors_on_a_cluster_are_waited_for(local_ray):
         (sb3.PPO, {}, "SB3's path, because PPO is not vecenv's class"),
         (vecenv.PPO, {}, "default path, because fused=True was not given"),
         (vecenv.SAC, {"fused": True}, "fused path"),
+        (vecenv.contrib.RecurrentPPO, {}, "SB3's path, because only fused=True makes this algorithm faster"),
         (
             vecenv.PPO,
             {"fused": True, "policy_kwargs": {"optimizer_class": torch.optim.SGD}},
