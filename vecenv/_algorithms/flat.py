@@ -13,8 +13,9 @@ class Flat:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = list(tensors)
-        self.buffer = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-        self.array = self.buffer.numpy()
+        self.buffer = torch.empty(sum(map(Tensor.numel, tensors)), dtype=tensors[0].dtype)  # aligned alike in each run
+        # Copied by NumPy, since torch's threads would wait for cores on which those of BLAS are spinning.
+        self.array = np.concatenate([tensor.detach().numpy().ravel() for tensor in tensors], out=self.buffer.numpy())
         stops = list(itertools.accumulate(tensor.numel() for tensor in tensors))
         self._places = [(slice(stop - each.numel(), stop), tuple(each.shape)) for each, stop in zip(tensors, stops)]
         for tensor, view in zip(tensors, self.split(self.array)):

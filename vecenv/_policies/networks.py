@@ -32,16 +32,26 @@ class Compiler:
 
     def function(self, layers: Layers) -> Forward:
         """Return what applies `layers` one after another."""
-        return _in_turn([*map(self._step, layers)])
+        return _in_turn(self._steps(layers))
 
-    def features(self, network: Network) -> Forward:
-        """Return what the network's `extract_features` does."""
-        model = network.model
-        return _in_turn([_preprocessor(model, model.observation_space), *map(self._step, network.features)])
+    def features(self, network: Network, image_to_floats: Callable[[], Forward] = lambda: _float_copy) -> Forward:
+        """Return what the network's `extract_features` does.
+
+        :param image_to_floats: gives, for each image, a function whose result may be changed in place.
+        """
+        preprocess = _preprocessor(network.model, network.model.observation_space, image_to_floats)
+        return _in_turn([preprocess, *self._steps(network.features)])
 
     def whole(self, network: Network) -> Forward:
         """Return the function from observations to the output of the network's only head."""
-        return _in_turn([self.features(network), *map(self._step, network.body + network.heads[0])])
+        return _in_turn([self.features(network), *self._steps(network.body + network.heads[0])])
+
+    def _steps(self, layers: Layers) -> list[Forward]:
+        """A convolution's output is large, and nothing else needs it, so a ReLU changes it in place."""
+        return [
+            torch.relu_ if (type(before), type(layer)) == (nn.Conv2d, nn.ReLU) else self._step(layer)
+            for before, layer in zip([None, *layers], layers)
+        ]
 
     def _step(self, layer: nn.Module | OwnModule | dict[str, Layers]) -> Forward:
         if isinstance(layer, OwnModule):
@@ -69,13 +79,20 @@ def _in_turn(steps: Sequence[Forward]) -> Forward:
     return steps[0] if len(steps) == 1 else forward
 
 
-def _preprocessor(model: BaseModel, space: spaces.Space) -> Callable[[TensorObs], TensorObs]:
+def _float_copy(batch: Tensor) -> Tensor:
+    return batch.to(torch.float32, copy=True)
+
+
+def _preprocessor(
+    model: BaseModel, space: spaces.Space, image_to_floats: Callable[[], Forward]
+) -> Callable[[TensorObs], TensorObs]:
     """SB3's `preprocess_obs`, which would scan an image's bounds at every call."""
     if isinstance(space, spaces.Dict):
-        parts = {key: _preprocessor(model, part) for key, part in space.spaces.items()}
+        parts = {key: _preprocessor(model, part, image_to_floats) for key, part in space.spaces.items()}
         return lambda batch: {key: parts[key](part) for key, part in batch.items()}
     if is_image_space(space):
-        return lambda batch: batch.float() / 255.0 if model.normalize_images else batch.float()
+        to_floats = image_to_floats()
+        return lambda batch: to_floats(batch).div_(255.0) if model.normalize_images else to_floats(batch)
     return Tensor.float if isinstance(space, spaces.Box) else partial(preprocess_obs, observation_space=space)
 
 

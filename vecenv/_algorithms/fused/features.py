@@ -33,15 +33,32 @@ class Flattening:
         pass
 
 
+class _ImageMemory:
+    """Converts batches of images to floats in the same memory. Mapping 30 MB anew takes as long as a convolution."""
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0)
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # a backward pass may still need the earlier batch
+            return batch.to(torch.float32, copy=True)
+        if self._floats.shape != batch.shape:
+            self._floats = torch.empty_like(batch, dtype=torch.float32)
+        return self._floats.copy_(batch)
+
+
 class TorchExtractor(InTorch):
     """Any other. Call it as often as SB3 does, and in its order, since it may draw numbers or keep statistics."""
 
     def __init__(self, network: Network, weights: Weights | None) -> None:
         compiler = Compiler()
-        super().__init__(compiler.features(network), network.features, weights)
-        self.learns, self.infer = bool(self._gradients), self.__call__
-        # Convolutions are faster so, but the user's own code may rely on the usual layout.
+        function = compiler.features(network)
+        # The user's own code may rely on the usual layout, and may keep its inputs.
         self._channels_last = not compiler.runs_user_code
+        if not compiler.runs_user_code:
+            function = compiler.features(network, _ImageMemory)
+        super().__init__(function, network.features, weights)
+        self.learns, self.infer = bool(self._gradients), self.__call__
 
     def _as_tensors(self, inputs: Observations) -> Any:
         return map_arrays(self._as_tensor, inputs)

@@ -189,5 +189,6 @@ class FusedOptimizer:
             entry = self._optimizer.state[parameter]
             entry["step"] = 0 if like_tensorflow else torch.tensor(0.0)
             for name in self._names():
-                entry[name] = torch.full_like(parameter, like_tensorflow and name == "square_avg")
+                first = like_tensorflow and name == "square_avg"
+                entry[name] = torch.from_numpy(np.full(parameter.shape, first, f32))
         self.check(self._optimizer)
