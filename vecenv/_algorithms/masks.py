@@ -15,10 +15,11 @@ def masks_for_steps(venv: VecEnv, callback: BaseCallback, n_steps: int) -> Gener
     """Yield the masks for each of `n_steps` steps. Each environment is asked once for each, as in sb3-contrib."""
     backend = venv.unwrapped
     if isinstance(backend, Backend):
-        if is_read_only(callback, venv) and only_steps(venv):
+        is_ours = type(backend).__module__.startswith("vecenv.")  # a subclass may do more in a step
+        if is_ours and is_read_only(callback, venv) and only_steps(venv):
             for masks in results_with_steps(backend, "action_masks", n_steps):
                 yield np.array(masks)
             return
-        report("action masks", "a callback or a layer could change them between two steps")
+        report("action masks", "a callback, a layer or a backend of your own could change them between two steps")
     for _ in range(n_steps):
         yield np.stack(venv.env_method("action_masks"))

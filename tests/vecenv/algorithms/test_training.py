@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv as StockDummyVecEnv
 from torch import nn
 
 import vecenv
@@ -28,6 +29,7 @@ from tests.vecenv.algorithms.models import (
     assert_like_stock,
     build,
     classes,
+    outcome,
     plain,
 )
 
@@ -241,3 +243,18 @@ def test_masks_come_with_the_step_where_nothing_can_change_them(backend, action_
     assert_like_stock("MaskablePPO", script, backend, env_fn=lambda: RandomMasks(Sampled(VECTOR, action_space)))
     ours = round_trips[-1]
     assert round_trips.count(ours) == (24 if callback else 2)
+
+
+def test_masks_are_asked_after_all_that_a_backend_of_ones_own_does_in_a_step():
+    def with_an_opponent(base):
+        class Backend(base):
+            def step_wait(self):
+                result = super().step_wait()
+                for env in self.envs:
+                    env.unwrapped.t = (env.unwrapped.t + 1) % 5
+                return result
+
+        return Backend
+
+    pairs = zip(classes("MaskablePPO"), (StockDummyVecEnv, vecenv.DummyVecEnv))
+    assert_same(*(outcome(build(kind, backend=with_an_opponent(base)).learn(24)) for kind, base in pairs))

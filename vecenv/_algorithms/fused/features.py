@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,9 +94,8 @@ def _flattening(space: spaces.Space, layers: Layers) -> _Flatten | None:
         return None
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _one_hot(np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec))
-    if len(shape := space.shape or ()) == 1:
-        return partial(np.ascontiguousarray, dtype=np.float32)
-    return lambda batch: np.ascontiguousarray(batch, np.float32).reshape(-1, math.prod(shape))
+    size = math.prod(space.shape or ())
+    return lambda batch: np.ascontiguousarray(batch, np.float32).reshape(-1, size)
 
 
 def _one_hot(sizes: np.ndarray) -> _Flatten:
