@@ -12,6 +12,7 @@ from vecenv import _stock as sb3
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.lockstep import Lockstep
 from vecenv._algorithms.rollout_loop import collect
+from vecenv._policies.gate import report
 
 
 class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
@@ -48,7 +49,8 @@ class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
             return gate.admits("collection", fast.check_stock, stock, owner, fast.is_fused()) and gate.lean(self.policy)
 
         if recurrent and not self.fused:
-            gate.reasons["collection"] = "only fused=True makes this algorithm faster"
+            gate.reasons["collection"] = reason = "only fused=True makes this algorithm faster"
+            report("collection", reason)
         elif usual and self._last_obs is not None and fast.decided("collect", admits):
             fused: Any = fast.fused()
             if fused:
