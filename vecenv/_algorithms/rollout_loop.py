@@ -12,7 +12,6 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._policies.networks import TensorObs
 from vecenv._types import Info, Observations
 from vecenv.wrappers._hooks.read_only import is_absent
@@ -61,7 +60,7 @@ def collect(source: StepSource) -> bool:
     # Callbacks read this function's variables, so they have the names that SB3 gives its own.
     self, env, callback, rollout_buffer = source.model, source.env, source.callback, source.buffer
     n_rollout_steps, n_steps = source.n_steps, 0
-    has_callback = not (isinstance(self, LeanAlgorithm) and self._fast.unobserved and is_absent(callback))
+    has_callback = not (hasattr(self, "_fast") and self._fast.unobserved and is_absent(callback))
     source.prepare()
     rollout_buffer.reset()
     callback.on_rollout_start()
