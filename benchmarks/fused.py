@@ -111,6 +111,7 @@ _DQN |= {"target_update_interval": 10, "gradient_steps": 128, "policy_kwargs": {
 _DQN |= {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
 _TASKS = {
     "PPO, CartPole": Script("PPO", "CartPole-v1", 8, 100_000, None, None, settings=_CARTPOLE),
+    "PPO, LunarLander": dataclasses.replace(SCRIPTS["PPO, LunarLander x 16"], steps=1_000_000),
     "DQN, CartPole": Script("DQN", "CartPole-v1", 1, 50_000, None, None, settings=_DQN),
     "SAC, Pendulum": Script("SAC", "Pendulum-v1", 1, 6000, None, None, settings={"learning_rate": 1e-3}),
 }
@@ -139,7 +140,7 @@ def _learning(script, library, seed):
 
 
 def fused_curves(report, only=()):
-    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each has one core."""
+    """Return against seconds, over 5 seeds, for SB3 and for fused=True. Each has one core. It takes an hour."""
     with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _use_one_thread) as pool:
         for title, script in list(_TASKS.items())[: 1 if report.quick else None]:
             if only and not any(word in title for word in only):
