@@ -22,7 +22,7 @@ from stable_baselines3.common.logger import configure
 
 import vecenv
 from tests import envs
-from tests.conftest import posix_only
+from tests.conftest import QUICKEST, posix_only
 from tests.oracle import ROOT, assert_same, run_script, statistics_of, weights_of
 from tests.serialize.resuming.scripts import SCRIPTS, KillAt, assert_goes_on_as_unbroken, build, her, stop_and_go
 from vecenv.rollout import AsyncSAC
@@ -92,19 +92,15 @@ class _Unrepeatable(envs.DataWalk):
         return np.float32([*os.urandom(3)]) / 3
 
 
-def _on_supersuit():
-    return pytest.importorskip("supersuit").concat_vec_envs_v1(_one_cartpole(), 2, base_class="stable_baselines3")
-
-
-def _one_cartpole():
-    return pytest.importorskip("supersuit").vector.SingleVecEnv([envs.cartpole])
+def _hidden_in_workers():
+    return sb3.common.vec_env.SubprocVecEnv([envs.cartpole], QUICKEST)
 
 
 @pytest.mark.parametrize(
     ("make", "cause", "ignore"),
     [
         (lambda: vecenv.A2C("MlpPolicy", _Unrepeatable(np.eye(3), 7), seed=0), "could not be brought back", []),
-        (lambda: sb3.A2C("MlpPolicy", _on_supersuit()), "could not be brought back", ["env"]),
+        (lambda: sb3.A2C("MlpPolicy", _hidden_in_workers()), "could not be brought back", ["env"]),
         (
             lambda: AsyncSAC("MlpPolicy", vecenv.make_vec_env("Pendulum-v1", 2), learning_starts=90),
             "cannot go back",
