@@ -97,7 +97,7 @@ def fused_start(report):
             {"default": partial(seconds, False), "fused": partial(seconds, True)}, 5, cache, warm_up=False
         )
     report.table("A new process", "s", times)
-    report.target("the first use, seconds beyond the default", first - np.median(times["default"]), at_most=30)
+    report.target("the first use, in seconds", first, at_most=30)
     report.target(
         "later uses, seconds beyond the default", np.median(np.subtract(times["fused"], times["default"])), at_most=2
     )
