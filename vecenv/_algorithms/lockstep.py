@@ -24,7 +24,7 @@ from vecenv.wrappers._hooks.read_only import is_read_only
 
 # Where nothing reads them, values and log-probabilities are computed for this many steps at a time. Each step has
 # the kernels that it would have had, but their code is then in the processor's cache: three times as fast.
-_SCORED_TOGETHER = 128
+SCORED_TOGETHER = 128
 
 
 class Lockstep(StepSource):
@@ -87,7 +87,7 @@ class Lockstep(StepSource):
                     buffers.add_step(buffer, *step, **masks)
                     if not self._unscored:
                         buffers.add_scores(buffer, [(values, log_probs)])  # type: ignore[list-item]
-                    elif len(self._unscored) == _SCORED_TOGETHER:
+                    elif len(self._unscored) == SCORED_TOGETHER:
                         self._catch_up()
                 model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 

@@ -12,7 +12,7 @@ from vecenv._algorithms.fused.weights import Weights
 from vecenv._policies.stock import NotStock
 
 f32 = np.float32
-ZERO, HALF, ONE = f32(0), f32(0.5), f32(1)
+ZERO, ONE = f32(0), f32(1)
 # For fewer rows, plain loops are done before BLAS has packed the weights.
 _MANY_ROWS = 10
 

@@ -11,14 +11,12 @@ from torch import Tensor
 from vecenv._algorithms import buffers
 from vecenv._algorithms.fused.acting import NO_VALUES
 from vecenv._algorithms.fused.compiling import Matrix, OutMatrix, Real, Vector, kernel
-from vecenv._algorithms.lockstep import Lockstep
+from vecenv._algorithms.lockstep import SCORED_TOGETHER, Lockstep
 from vecenv._algorithms.masks import masks_for_steps
 from vecenv._algorithms.rollout_loop import Step
 from vecenv._batches import map_arrays
 from vecenv._policies.networks import TensorObs
 from vecenv.wrappers._hooks.read_only import is_read_only
-
-_SCORED_TOGETHER = 128  # steps
 
 
 @kernel(Matrix, Matrix, Matrix, Vector, Vector, Real, Real, OutMatrix)
@@ -85,7 +83,7 @@ class FusedLockstep(Lockstep):
             buffer.episode_starts[row], buffer.pos = model._last_episode_starts, row + 1
             model._last_obs, model._last_episode_starts = new_obs, dones
             log_probs_so_far.append(log_probs)
-            if len(log_probs_so_far) == _SCORED_TOGETHER:
+            if len(log_probs_so_far) == SCORED_TOGETHER:
                 self._store_scores()
 
     def _store_scores(self) -> None:
