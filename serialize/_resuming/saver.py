@@ -142,6 +142,8 @@ class SaveAndRestoreCallback(BaseCallback):
             model._fast.settle()
         state = self.state.save(logs.pending_values(model.logger))
         if new := [name for name in lost_in(state) if name not in self._named]:
+            if self.terminated:  # the signal may have ended a process that held them
+                raise RuntimeError(f"{', '.join(new)} cannot be saved")
             self._named.update(new)
             warn(
                 f"resumable_learn cannot save {', '.join(new)}, so the next start of this run will be refused. If the "

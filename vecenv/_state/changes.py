@@ -7,9 +7,10 @@ from types import GeneratorType
 from typing import Any, NamedTuple, TypedDict
 
 from vecenv._state import contents, pickles
-from vecenv._state.contents import ITEMS, STATE, Entry
+from vecenv._state.contents import GONE, ITEMS, STATE, Entry
 from vecenv._state.fingerprints import Fingerprint
-from vecenv._state.inventory import Built, Inventory, NotCopied, is_listed, label_of
+from vecenv._state.handle_values import access_to
+from vecenv._state.inventory import NEW_HANDLE, Built, Inventory, NotCopied, is_listed, label_of
 from vecenv._state.kinds import Kind, kind_of
 from vecenv._state.modules import loaded_classes
 from vecenv._state.walking import MAX_ELEMENTS, children, is_client
@@ -17,7 +18,8 @@ from vecenv._state.walking import MAX_ELEMENTS, children, is_client
 # How an entry has changed. The order of a dict's keys counts as a further entry.
 SET, DELETED, APPENDED, ORDERED = "set", "deleted", "appended", "ordered"
 _ORDER = "[order]"
-_NEW_HANDLE = "handle at "
+# All the values of a handle that was made since the start.
+REFILLED = "refilled"
 
 
 class Change(NamedTuple):
@@ -69,7 +71,7 @@ def find_changes(inventory: Inventory, ignore: Collection[str] = ()) -> Findings
         elif moved_on and not now.has_handle:
             found.replaced.append(built)
     fingerprint = inventory.fingerprinter(found.replaced)
-    for built in (each for each in list(inventory.built.values()) if each.kind in (Kind.FILLABLE, Kind.HANDLE)):
+    for built in (each for each in list(inventory.built.values()) if each.kind not in (None, Kind.OPAQUE)):
         for change in _changes_of(built, list(inventory.entries_of(built, fingerprint))):
             savable = contents.is_writable(change.entry) and not change.fingerprint.has_unknown
             (found.changes if savable else found.unknown).append(change)
@@ -80,8 +82,9 @@ def find_changes(inventory: Inventory, ignore: Collection[str] = ()) -> Findings
 
 def _changes_of(built: Built, entries: list[tuple[Entry, Any, Fingerprint]]) -> Iterator[Change]:
     names = {entry: None for entry, _, _ in entries}
+    deleted = () if GONE in names else built.digests
     yield from (
-        Change(built, entry, DELETED) for entry in built.digests if entry not in names and entry not in (ITEMS, STATE)
+        Change(built, entry, DELETED) for entry in deleted if entry not in names and entry not in (ITEMS, STATE)
     )
     for entry, value, now in entries:
         if now.digest == built.digests.get(entry):
@@ -115,8 +118,8 @@ def _new_handles(inventory: Inventory, changes: Sequence[Change]) -> dict[str, o
         for end, child in children(holder, held):
             if id(child) not in seen and not inventory.of(child):
                 seen.add(id(child))
-                if kind_of(child) is Kind.HANDLE or is_client(child):
-                    found[_NEW_HANDLE + path + end] = child
+                if kind_of(child) is Kind.HANDLE or is_client(child) or (inventory.of(holder) and access_to(child)):
+                    found[NEW_HANDLE + path + end] = child
                 elif kind_of(child) is Kind.FILLABLE:
                     queue.append((path + end, child, contents.read(child)))
     return found
@@ -126,7 +129,8 @@ def save(
     inventory: Inventory, changes: Sequence[Change], replaced: Sequence[Built], extras: Mapping[Any, Any]
 ) -> tuple[Section, list[Change]]:
     """Return the changes and `extras` in one pickle, which has each object once; and those that would not go in."""
-    handles = {id(handle): path for path, handle in _new_handles(inventory, changes).items()}
+    opened = _new_handles(inventory, changes)
+    handles = {id(handle): path for path, handle in opened.items()}
     by_value = {id(each.value) for each in replaced}
     references: dict[str, str] = {}
 
@@ -150,10 +154,17 @@ def save(
         )
 
     kept, failed = [each for each in changes if not each.is_handle], []
+    for path, handle in opened.items():
+        if access := access_to(handle):
+            refill = Change(Built(path, handle, Kind.HANDLE, path), ITEMS, REFILLED)
+            if GONE in contents.read(handle):
+                failed.append(refill)
+            else:
+                kept.append(refill._replace(value=access.get(handle)))
     try:
         values = pickled(kept)
     except Exception:  # whatever an object raises to say that it has no pickle
-        failed = [each for each in kept if not _succeeds(dumps, each.value)]
+        failed += [each for each in kept if not _succeeds(dumps, each.value)]
         values = pickled(kept := [each for each in kept if not any(each is other for other in failed)])
     needed = {each.built for each in kept if each.fingerprint.digest}
     targets = [
@@ -221,20 +232,18 @@ def restore(
     handles = _new_handles(inventory, present)
 
     def find(path: str) -> object:
-        if (
-            path.startswith(_NEW_HANDLE)
-            and path not in handles
-            and not is_listed(label_of(path.removeprefix(_NEW_HANDLE)), left)
-        ):
+        if path.startswith(NEW_HANDLE) and path not in handles and not is_listed(label_of(path), left):
             raise ValueError(
-                f"The run had opened {label_of(path.removeprefix(_NEW_HANDLE))}, which this launch has not. Open it in "
-                "the constructor or in _on_training_start, or list what holds it in ignore."
+                f"The run had opened {label_of(path)}, which this launch has not. Open it in the constructor or in "
+                "_on_training_start, or list what holds it in ignore."
             )
         return inventory.built[path].value if path in inventory.built else handles.get(path)
 
     saved, extras = pickles.loads(section["values"], find)
     written = set()
     for path, entry, how, value in saved:
+        if how == REFILLED and (access := access_to(handle := find(path))):
+            access.put(handle, value)
         if not (built := inventory.built.get(path)) or is_listed(label := Change(built, entry, how).label, left):
             continue
         written.add((path, entry))

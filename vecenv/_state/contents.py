@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, slots_of
 from vecenv._state.modules import is_own_module, loaded_classes, module_of
 
@@ -23,6 +24,8 @@ Entry: TypeAlias = str | tuple[Any]
 Contents: TypeAlias = dict[Entry, Any]
 #: The elements of a container; the values of an array or a tensor, or the state of a generator.
 ITEMS, STATE = "[items]", "[state]"
+#: The only entry of a handle whose values can no longer be read, as after its manager has ended.
+GONE = "<gone>"
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
 #: With this class attribute, one of vecenv's classes says under which lasting name each of its private attributes is
 #: saved. None leaves the attribute out.
@@ -82,6 +85,10 @@ def saved_names(kind: type) -> dict[str, str | None]:
 
 def read(value: Any) -> Contents:
     """Return the contents of a fillable object. Nothing is copied deeply."""
+    if access := access_to(value):
+        with suppress(OSError, EOFError, TypeError):  # the last from shared memory that was closed
+            return read(access.get(value))
+        return {GONE: True}
     if isinstance(value, type):
         return {name: each for name, each in vars(value).items() if _is_class_state(name, each)}
     if isinstance(value, types.ModuleType):
@@ -193,6 +200,9 @@ def write(target: Any, entry: Entry, value: Any) -> None:
     """Put back one entry of what `read` returned."""
     if isinstance(entry, tuple):
         target[entry[0]] = value
+    elif access := access_to(target):
+        write(values := access.get(target), entry, value)
+        access.put(target, values)
     elif entry == ITEMS:
         _write_items(target, value)
     elif entry == STATE:
@@ -212,6 +222,9 @@ def write(target: Any, entry: Entry, value: Any) -> None:
 def delete(target: Any, entry: Entry) -> None:
     if isinstance(entry, tuple):
         target.pop(entry[0], None)
+    elif access := access_to(target):
+        delete(values := access.get(target), entry)
+        access.put(target, values)
     elif entry in read(target) and entry not in (ITEMS, STATE):
         (delattr if isinstance(target, type) else object.__delattr__)(target, _attribute_of(type(target), entry))
 
@@ -280,7 +293,7 @@ def spelled(entry: Entry) -> str:
     """Return the entry as the end of a path: ".level" or "['level']"."""
     if isinstance(entry, tuple):
         return f"[{entry[0].item() if isinstance(entry[0], np.generic) else entry[0]!r}]"
-    return "" if entry in (ITEMS, STATE, "cell_contents") else f".{entry.strip('<>')}"
+    return "" if entry in (ITEMS, STATE, GONE, "cell_contents") else f".{entry.strip('<>')}"
 
 
 def code_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -1,5 +1,6 @@
 """Every object that the script has built, by its attribute path, with a fingerprint of each entry as it was built."""
 
+import enum
 import sys
 import types
 from collections import deque
@@ -12,6 +13,7 @@ import numpy as np
 from vecenv._state import contents
 from vecenv._state.contents import STATE, Contents, Entry
 from vecenv._state.fingerprints import Fingerprint, Fingerprinter
+from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import Kind, kind_of
 from vecenv._state.members import unique
 from vecenv._state.modules import is_own_module, module_of
@@ -19,6 +21,8 @@ from vecenv._state.walking import LARGE_BYTES, arrays_in, children, is_client, i
 
 #: Between the name of an environment and the rest of a path, as in "env[3]|Task.level".
 GROUP_END = "|"
+#: Before the path of a handle that was made since the start.
+NEW_HANDLE = "handle at "
 
 
 @dataclass(eq=False)
@@ -43,7 +47,17 @@ class Built:
 
     def read(self) -> Contents:
         readable = self.kind is Kind.FILLABLE or (self.kind is Kind.HANDLE and hasattr(type(self.value), "seekable"))
-        return contents.read(self.value) if readable else {}
+        return contents.read(self.value) if readable or self.has_values else {}
+
+    @property
+    def has_values(self) -> bool:
+        """Whether it is a handle that is only a container, and no part of a library's own workings."""
+        return bool(self.holder and access_to(self.value) and not self.holder.belongs_to_a_library())
+
+    def belongs_to_a_library(self) -> bool:
+        return any(
+            each.holder and is_library_object(each.value) and not access_to(each.value) for each in self.with_holders()
+        )
 
     def with_holders(self) -> Iterator["Built"]:
         yield self
@@ -53,6 +67,7 @@ class Built:
 
 def label_of(path: str) -> str:
     """What the user calls it, such as "Task.level" or "config.level"."""
+    path = path.removeprefix(NEW_HANDLE)
     head, separator, rest = path.partition(GROUP_END)
     return (rest if separator and head.endswith("]") else path).removeprefix("__main__.")
 
@@ -187,6 +202,9 @@ def _reached_from(holder: Built, held: Contents) -> Iterator[tuple[str, Any]]:
     for kind in value.__mro__[1:] if isinstance(value, type) else (type(value),):
         if is_own_module(module_of(kind)):
             yield f"{module_of(kind)}.{kind.__qualname__}", kind
+    if isinstance(value, enum.EnumMeta):  # its members count as constants, but may have attributes
+        members: Mapping[str, enum.Enum] = value.__members__
+        yield from ((f"{holder.path}.{name}.__dict__", vars(member)) for name, member in members.items())
     # In a worker, a function of the script has globals of its own.
     if type(value) is types.FunctionType:
         module = sys.modules.get(value.__globals__["__name__"])

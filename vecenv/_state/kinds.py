@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._state.handle_values import access_to
 from vecenv._state.modules import is_own_module, loaded_classes, module_of, package_of
 
 
@@ -85,7 +86,8 @@ def kind_of(value: object) -> Kind:
         return Kind.FILLABLE if is_own_module(module) else Kind.CONSTANT
     if type(value) is np.memmap and value.filename is None:
         return Kind.FILLABLE  # a copy of one, which is in memory
-    return _kind_of_instances(type(value))  # type: ignore[arg-type]
+    kind = _kind_of_instances(type(value))  # type: ignore[arg-type]
+    return Kind.HANDLE if kind in (Kind.FILLABLE, Kind.OPAQUE) and access_to(value) else kind
 
 
 @functools.lru_cache(4096)

@@ -17,6 +17,7 @@ import numpy as np
 
 from vecenv._state import contents
 from vecenv._state.fingerprints import Fingerprinter
+from vecenv._state.handle_values import access_to
 from vecenv._state.inventory import is_listed, label_of
 from vecenv._state.kinds import CACHED_FUNCTION, PLAIN, Kind, kind_of
 from vecenv._state.modules import is_own_module, module_of, package_of
@@ -157,6 +158,11 @@ class Task:
     def _look(self, label: str, value: Any, own: bool, depth: int, is_fact: bool = True) -> None:
         kind = kind_of(value)
         if self._is_outside(value) or isinstance(value, contents.GENERATORS):
+            return
+        if kind is Kind.HANDLE and (access := access_to(value)) and not access.signals:
+            self.reached[id(value)] = value
+            if is_fact:
+                self._note(label, tuple(contents.read(value).items()), own)
             return
         if kind is Kind.HANDLE or is_client(value):
             is_file = isinstance(value, io.IOBase | np.memmap)

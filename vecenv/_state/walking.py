@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._state import contents
+from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import CONTAINERS, PLAIN, Kind, kind_of
 from vecenv._state.modules import is_own_module, loaded_classes, module_of, package_of
 
@@ -85,7 +86,7 @@ def is_library_object(value: object) -> bool:
 
 def is_client(value: object) -> bool:
     """Whether it is a library's object around a handle, such as a tracker's run. It then counts as a handle itself."""
-    if not is_library_object(value):
+    if not is_library_object(value) or access_to(value):
         return False
     queue, seen = deque([value]), {id(value)}
     while queue and len(seen) < _SCAN_LIMIT:

@@ -46,6 +46,19 @@ PLACES = {
     "sentinel": ("UNSET = object()\nseen = []", "m.seen.append(m.UNSET) or sum(each is m.UNSET for each in m.seen)"),
     "views": ("import numpy\nwhole = numpy.zeros(9)\npart = whole[3:]", "m.whole.__iadd__(1) is None or m.part[0]"),
     "default argument": ("def tick(seen=[]):\n seen.append(0)\n return len(seen)", "m.tick()"),
+    "thread-local": (
+        "import threading\nmine = threading.local()\nmine.n = 0",
+        "setattr(m.mine, 'n', m.mine.n + 1) or m.mine.n",
+    ),
+    "event": ("import threading\nflag = threading.Event()", "m.flag.is_set() or m.flag.set() or 0"),
+    "weak keys": (
+        "import weakref\nclass K: pass\nkey = K()\nweak = weakref.WeakKeyDictionary({key: 0})",
+        "m.weak.update({m.key: m.weak[m.key] + 1}) or m.weak[m.key]",
+    ),
+    "enum": (
+        "import enum\nclass E(enum.Enum):\n EASY = 1\nE.EASY.wins = 0",
+        "setattr(m.E.EASY, 'wins', m.E.EASY.wins + 1) or m.E.EASY.wins",
+    ),
     "generator function": ("def count():\n yield from range(9999)\nnumbers = count()", "next(m.numbers)"),
 }
 SCRIPT = """
