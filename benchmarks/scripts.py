@@ -42,7 +42,7 @@ class Script:
     def backend(self, name):
         return make(name, self.env, self.n_envs)
 
-    def model(self, library, venv):
+    def model(self, library, venv, device="cpu"):
         layers = importlib.import_module(
             "vecenv" if _MODULES[library] == "vecenv" else "stable_baselines3.common.vec_env"
         )
@@ -55,7 +55,7 @@ class Script:
         settings = {**self.settings, "fused": True} if library == "fused" else self.settings
         if library == "SBX" and self.algorithm in _NETWORKS:
             settings = {"policy_kwargs": {"net_arch": _NETWORKS[self.algorithm]}, **settings}
-        return kind(self.policy, venv, seed=0, device="cpu", **settings)
+        return kind(self.policy, venv, seed=0, device=device, **settings)
 
     def seconds(self, model, callback=None):
         start = time.perf_counter()

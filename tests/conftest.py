@@ -79,6 +79,11 @@ def backend(request, monkeypatch):
         yield lambda env_fns, **options: stack.enter_context(kind(env_fns, **options))
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests are of the CPU's paths
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Only the two backends that need no extra, and start at once everywhere, take part in the quick subset."""

@@ -54,7 +54,7 @@ def statistics_of(normalizer):
 
 
 def weights_of(model):
-    return {name: tensor.numpy().copy() for name, tensor in model.policy.state_dict().items()}
+    return {name: tensor.cpu().numpy().copy() for name, tensor in model.policy.state_dict().items()}
 
 
 def run_script(folder, code, *args, timeout=120, check=True, threads=1, fresh=False):

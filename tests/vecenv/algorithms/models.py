@@ -44,7 +44,7 @@ def plain(value):
         return {key: plain(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [plain(part) for part in value]
-    return value.detach().numpy().copy() if isinstance(value, torch.Tensor) else value
+    return value.detach().cpu().numpy().copy() if isinstance(value, torch.Tensor) else value
 
 
 def outcome(model):
@@ -72,7 +72,7 @@ def build(kind, env_fn=None, n_envs=2, backend=sb3.common.vec_env.DummyVecEnv, p
     if kind.__name__ == "RecurrentPPO" and isinstance(policy, str) and "Lstm" not in policy:
         policy = policy.replace("Policy", "LstmPolicy")
     options = {**SETTINGS.get(kind.__name__, OFF_POLICY), "policy_kwargs": {"net_arch": [9]}, **copy.deepcopy(options)}
-    model = kind(policy, venv, seed=1, device="cpu", **options)
+    model = kind(policy, venv, seed=1, **options)
     model.set_logger(Logger(None, [Recorder()]))
     return model
 

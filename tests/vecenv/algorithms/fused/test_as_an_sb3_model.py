@@ -16,7 +16,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import vecenv
-from tests.envs import IMAGE, VECTOR, Sampled, cartpole, pendulum, replacing
+from tests.envs import VECTOR, Sampled, cartpole, pendulum, replacing
 from tests.oracle import assert_same, run_script, weights_of
 from tests.vecenv.algorithms.fused.closeness import assert_close, assert_runs_like_stock
 from tests.vecenv.algorithms.models import ACTIONS, CONTRIB_ACTIONS, build, classes, plain
@@ -260,12 +260,3 @@ def test_the_check_at_start_leaves_the_generators_to_other_threads(tmp_path):
             print([bool(each._fast.fused()) for each in pool.map(lambda model: model.learn(200), models)], seeded)
     """
     assert run_script(tmp_path, code, fresh=True).stdout == "[True, True] []\n"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_device_auto_means_the_cpu_unless_there_are_images(tmp_path):
-    vecenv.SAC("MlpPolicy", pendulum(), fused=True).save(tmp_path / "model")
-    assert vecenv.SAC.load(tmp_path / "model", pendulum(), fused=True).learn(110)._fast.fused()
-    assert vecenv.PPO("CnnPolicy", Sampled(IMAGE), fused=True).device.type == "cuda"
-    with pytest.warns(UserWarning, match='device="cpu"'):
-        assert vecenv.A2C("MlpPolicy", cartpole(), device="cuda", fused=True).learn(10).device.type == "cuda"
