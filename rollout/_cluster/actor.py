@@ -19,6 +19,7 @@ from vecenv._engine.pickling import dump_reply
 from vecenv._engine.restarts import seed_for_life
 from vecenv._engine.seeding import seed_global_generators
 from vecenv._engine.shard import REBUILDING
+from vecenv._engine.worker import WorkerLost
 from vecenv._stock import VecEnv, VecNormalize, unwrap_vec_normalize
 from vecenv._types import Info, StepBatch
 from vecenv.rollout._arrivals import RawSteps
@@ -171,10 +172,12 @@ class CollectorActor:
         except Exception as error:
             return Failure(self._index, "venv_fn", error, subject="collector")
 
-    def gather(self, version: int, exploration: Exploration, references: list[Any]) -> Answer | Failure:
+    def gather(self, version: int, exploration: Exploration, references: list[Any]) -> Answer | Failure | WorkerLost:
         """:param references: to the plan, and to the latest weights. In a list, they are fetched only if needed."""
         try:
             return self._gather(version, exploration, *references)
+        except WorkerLost as lost:
+            return lost
         except Exception as error:
             return Failure(self._index, "collection", error, subject="collector")
 
@@ -197,7 +200,11 @@ class CollectorActor:
     def _fetch(self, reference: Any) -> Any:
         import ray
 
-        return torch.load(io.BytesIO(ray.get(reference)), self._device, weights_only=False)
+        try:
+            packed = ray.get(reference)
+        except (OSError, ray.exceptions.RayError) as error:  # an actor outlives its node by a moment
+            raise WorkerLost(f"was cut off from Ray's object store ({error!r})") from None
+        return torch.load(io.BytesIO(packed), self._device, weights_only=False)
 
     def _start(self, plan_reference: Any) -> _Gatherer:
         venv, plan = self._environments(), self._fetch(plan_reference)

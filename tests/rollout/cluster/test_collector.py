@@ -1,4 +1,5 @@
 import copy
+import sys
 import time
 from functools import partial
 
@@ -67,6 +68,21 @@ def test_merged_statistics_count_every_sample_once_through_a_restart(local_ray):
         one_pass.update(samples)
         for name in ("mean", "var", "count"):
             assert np.allclose(getattr(statistics, name), getattr(one_pass, name), rtol=1e-9, atol=0)
+
+
+def test_a_collector_that_can_still_answer_from_a_lost_node_is_replaced(tmp_path):
+    def venv_fn(index):
+        def broken(_):
+            raise OSError("Broken pipe")
+
+        if not (tmp_path / "lost").exists():
+            (tmp_path / "lost").touch()
+            sys.modules["ray"].get = broken
+        return _layers(index)
+
+    with DistributedCollector(venv_fn, A2C("MlpPolicy", _layers(0)), 1, fragment_length=4) as collector:
+        assert sum(map(len, collector.collect(8))) >= 8
+    assert collector.restart_counts == [1]
 
 
 def test_mistakes_are_reported():
