@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import sys
 import zipfile
@@ -18,6 +19,7 @@ from vecenv._renamed import Unpickler
 from vecenv.serialize._checkpoint.algorithms import missing_module
 from vecenv.serialize._checkpoint.folder import MANIFEST, MAX_MODEL_BYTES
 from vecenv.serialize._checkpoint.known_objects import ModelBuilder
+from vecenv.serialize._checkpoint.stored_code import pickle_of_code
 from vecenv.serialize._checkpoint.tensors import load_tensors, unpacked_size
 from vecenv.wrappers._statistics.files import StatisticsBuilder
 from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, names_in, parse
@@ -158,10 +160,17 @@ class Archive:
 
 
 def archive_of(model: Any) -> bytes:
-    """Return what `model.save` writes."""
-    stream = io.BytesIO()
-    model.save(stream)
-    return stream.getvalue()
+    """Return what `model.save` writes, less the script's settings that the code in it does not read."""
+    model.save(stream := io.BytesIO())
+    with zipfile.ZipFile(stream) as archive:
+        data = json.loads(archive.read("data"))
+        pickles = {key: pickle_of_code(vars(model).get(key)) for key, value in data.items() if is_pickled(value)}
+        if not any(pickles.values()):
+            return stream.getvalue()
+        for key, pickled in pickles.items():
+            if pickled:
+                data[key][":serialized:"] = base64.b64encode(pickled).decode()
+        return zipped({name: archive.read(name) for name in archive.namelist()} | {"data": json.dumps(data).encode()})
 
 
 def zipped(members: dict[str, bytes]) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vecenv._engine.compatibility import is_known_task
 from vecenv._engine.description import Description, arguments_from, plain_arguments
+from vecenv._state.tasks import is_name
 
 _LIBRARIES = ("gymnasium.", "ale_py.", "stable_baselines3.", "vecenv.")
 # Each guess at a withheld text then takes a few milliseconds.
@@ -37,7 +38,9 @@ def matches(recorded: Any, value: object) -> bool:
 
 def _has_text(value: object) -> bool:
     if isinstance(value, dict):
-        return not value.keys() & {"$float", "$array"} and any(map(_has_text, value.values()))
+        if value.keys() & {"$float", "$array"}:
+            return False
+        return not all(key == "$tuple" or is_name(key) for key in value) or any(map(_has_text, value.values()))
     return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str)
 
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
 from vecenv._engine.description import arguments_from
-from vecenv._state.tasks import arguments_of
+from vecenv._state.tasks import arguments_of, is_name
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
 from vecenv.serialize._checkpoint.spaces import space_to_json
@@ -102,7 +102,8 @@ def _words(value: Any, spell: Callable[[str], str]) -> str:
     if value is None or isinstance(value, bool | int | float | str | Enum):
         return repr(value)
     if isinstance(value, dict):
-        return "{" + ", ".join(sorted(f"{key}: {_words(item, spell)}" for key, item in value.items())) + "}"
+        keys = (spell(key) if type(key) is str and not is_name(key) else key for key in value)
+        return "{" + ", ".join(sorted(f"{key}: {_words(item, spell)}" for key, item in zip(keys, value.values()))) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(_words(item, spell) for item in value) + "]"
     if isinstance(value, VectorizedActionNoise):

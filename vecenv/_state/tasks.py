@@ -243,7 +243,12 @@ def _has_named_entries(value: object, held: contents.Contents) -> bool:
     if len(held) > _MAX_ENTRIES or contents.is_mujoco(value) or isinstance(value, np.ndarray):
         return False
     names = (entry[0] if isinstance(entry, tuple) else entry for entry in held)
-    return all(isinstance(name, str) and name.strip("<>").isidentifier() and len(name) < 32 for name in names)
+    return all(isinstance(name, str) and is_name(name.strip("<>")) for name in names)
+
+
+def is_name(key: str) -> bool:
+    """Whether a dict's key could be a variable's name. Any other may be a token or an address."""
+    return key.isidentifier() and len(key) < 32
 
 
 #: By label: salted digests, or None for what the run has changed; and whether it is in the user's code.
