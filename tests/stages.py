@@ -23,11 +23,12 @@ FIRST_STAGE_ROWS = {
     "test_images": ["space0-PPO", "space1-DQN"],
     "test_resuming_changes_no_bit": ["PPO-env_fn0"],
     "test_another_task_is_refused_for_a_finished_run_too": ["DummyVecEnv"],
-    "test_every_place_that_holds_plain_data_is_exact": ["DummyVecEnv"],
+    "test_every_place_that_holds_plain_data_is_exact": ["DummyVecEnv-kept"],
     "test_any_spaces_architecture_and_settings_train_as_in_sb3": ["PPO", "DQN", "SAC"],
     "test_gradients_weights_optimizers_and_logs_are_sb3s": ["PPO", "DQN", "TD3", "MaskablePPO", "RecurrentPPO", "TQC"],
     "test_a_game_agrees_with_sb3s_wrappers": ["True-ale"],
     "test_training_goes_on_after_an_interrupt": ["vecenv-step-dummy", "stable_baselines3-step-dummy"],
+    "test_what_a_callback_shares_with_the_environments": ["DummyVecEnv"],
     "test_a_missing_key_is_named": ["dummy"],
     "test_it_runs_as_under_python": ["program0"],
 }

@@ -1,6 +1,7 @@
 """Reads what one object holds, entry by entry, and writes an entry back, so that all who hold the object see it."""
 
 import array
+import dis
 import functools
 import gc
 import importlib
@@ -138,7 +139,24 @@ def _cache_contents(function: Any) -> Contents:
     if function.cache_info().maxsize is None:
         return found | {"<cache>": tuple(each for each in held if type(each) is dict)}
     own = [each for each in held if is_own_module(module_of(type(each))) or isinstance(each, GENERATORS)]
-    return found | {"<results>": tuple(own)}
+    found["<results>"] = tuple(own)
+    # A bounded cache cannot be filled from outside, so the next launch would call the function again.
+    return found | ({"<misses>": function.cache_info().misses} if _changes_state(function.__wrapped__) else {})
+
+
+def _changes_state(function: object) -> bool:
+    """Whether its code assigns to a variable outside it, or names a generator of random numbers."""
+    if type(function) is not types.FunctionType or not is_own_module(function.__module__):
+        return False
+    outer = function.__code__.co_freevars
+    return any(
+        each.opname == "STORE_GLOBAL"
+        or (each.opname == "STORE_DEREF" and each.argval in outer)
+        or (each.opcode in dis.hasname and each.argval in ("random", "np_random"))
+        or (each.opname == "LOAD_GLOBAL" and isinstance(function.__globals__.get(each.argval), GENERATORS))
+        for code in code_in(function.__code__)
+        for each in dis.get_instructions(code)
+    )
 
 
 def _elements(value: Any) -> Contents:
@@ -211,7 +229,10 @@ def write(target: Any, entry: Entry, value: Any) -> None:
         field = getattr(target, entry)
         if field.shape == value.shape and field.flags.writeable:  # the rest is scratch space of a step
             field[...] = value
-    elif isinstance(target, type | types.FunctionType | types.CellType) or is_tensor(target) or is_mujoco(target):
+    elif isinstance(target, type):
+        if entry not in vars(target) or vars(target)[entry] is not value:  # an enum refuses even its own members
+            setattr(target, entry, value)
+    elif isinstance(target, types.FunctionType | types.CellType) or is_tensor(target) or is_mujoco(target):
         setattr(target, entry, value)
     elif (name := _attribute_of(type(target), entry)) in saved_names(target.__class__) | slots_of(target.__class__):
         object.__setattr__(target, name, value)

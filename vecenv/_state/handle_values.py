@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._state.modules import loaded_classes
+from vecenv._state.modules import is_own_module, loaded_classes, module_of
 
 #: The codes of ctypes' characters and numbers. The others are pointers, which mean nothing to another process.
 _DATA_CODES = frozenset("cu?bBhHiIlLqQfdg")
@@ -79,13 +79,31 @@ _BY_CLASS = {
     "weakref.WeakValueDictionary": Access(dict, _refill),
     "weakref.WeakSet": Access(set, _refill),
 }
+#: The handles that users subclass, and give attributes of their own.
+_EXTENDED = (
+    "threading.Thread", "multiprocessing.process.BaseProcess", "logging.Handler",
+    "torch.utils.tensorboard.SummaryWriter", "stable_baselines3.common.logger.Logger",
+)  # fmt: skip
 
 
 @functools.lru_cache(4096)
 def _access_by_class(kind: type) -> Access | None:
     if issubclass(kind, (ctypes.c_int.__base__, ctypes.Array, ctypes.Structure, ctypes.Union)):  # type: ignore[arg-type]
         return _RAW
-    return next((access for name, access in _BY_CLASS.items() if issubclass(kind, loaded_classes(name))), None)
+    found = next((access for name, access in _BY_CLASS.items() if issubclass(kind, loaded_classes(name))), None)
+    is_own = is_own_module(module_of(kind)) and kind.__dictoffset__ != 0
+    return found or (_own_attributes(kind) if is_own and issubclass(kind, loaded_classes(*_EXTENDED)) else None)
+
+
+def _own_attributes(kind: type) -> Access:
+    """Of the user's subclass of a handle: those that the code of the library's classes does not name."""
+    members = (each for base in kind.__mro__ if not is_own_module(module_of(base)) for each in vars(base).values())
+    theirs = {name for each in members if type(each) is types.FunctionType for name in each.__code__.co_names}
+    return Access(
+        lambda held: types.SimpleNamespace(**{name: each for name, each in vars(held).items() if name not in theirs}),
+        lambda held, values: vars(held).update(vars(values)),
+        signals=True,
+    )
 
 
 def _is_data(kind: Any) -> bool:

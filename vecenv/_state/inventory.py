@@ -1,6 +1,5 @@
 """Every object that the script has built, by its attribute path, with a fingerprint of each entry as it was built."""
 
-import enum
 import sys
 import types
 from collections import deque
@@ -202,9 +201,6 @@ def _reached_from(holder: Built, held: Contents) -> Iterator[tuple[str, Any]]:
     for kind in value.__mro__[1:] if isinstance(value, type) else (type(value),):
         if is_own_module(module_of(kind)):
             yield f"{module_of(kind)}.{kind.__qualname__}", kind
-    if isinstance(value, enum.EnumMeta):  # its members count as constants, but may have attributes
-        members: Mapping[str, enum.Enum] = value.__members__
-        yield from ((f"{holder.path}.{name}.__dict__", vars(member)) for name, member in members.items())
     # In a worker, a function of the script has globals of its own.
     if type(value) is types.FunctionType:
         module = sys.modules.get(value.__globals__["__name__"])

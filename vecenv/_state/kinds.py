@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._state.handle_values import access_to
-from vecenv._state.modules import is_own_module, loaded_classes, module_of, package_of
+from vecenv._state.modules import is_loaded_by_path, is_own_module, loaded_classes, module_of, package_of
 
 
 class Kind(enum.Enum):
@@ -84,6 +84,8 @@ def kind_of(value: object) -> Kind:
         if package_of(module) == "vecenv" and value.__closure__:
             return Kind.LOCK  # it shadows a method while something is being timed
         return Kind.FILLABLE if is_own_module(module) else Kind.CONSTANT
+    if type(value) is types.ModuleType and is_loaded_by_path(value):
+        return Kind.FILLABLE
     if type(value) is np.memmap and value.filename is None:
         return Kind.FILLABLE  # a copy of one, which is in memory
     kind = _kind_of_instances(type(value))  # type: ignore[arg-type]

@@ -40,6 +40,12 @@ def is_own_module(name: str | None) -> bool:
     return isinstance(file, str) and file.endswith(".py") and package_of(name) not in WELL_KNOWN and is_own_file(file)
 
 
+def is_loaded_by_path(module: ModuleType) -> bool:
+    """Whether it is the user's own, and was not imported, so that only a variable leads to it."""
+    name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
+    return isinstance(file, str) and is_own_file(file) and sys.modules.get(name) is not module
+
+
 def own_modules() -> dict[str, ModuleType]:
     """Those that are imported now, by name."""
     names = sorted(filter(is_own_module, list(sys.modules)))

@@ -1,5 +1,6 @@
 """The objects that one object holds, and which of them are a library's connection to the outside."""
 
+import functools
 import pickle
 from collections import deque
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ def children(holder: object, held: contents.Contents) -> Iterator[tuple[str, Any
 
 def _unpacked(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     kind = kind_of(value)
+    if kind in (Kind.CONSTANT, Kind.COMPOUND) and _may_have_own_attributes(type(value)):
+        yield f"{path}.__dict__", vars(value)
     if kind is Kind.COMPOUND:
         # The members of a set have no order, and so no path.
         parts = () if isinstance(value, frozenset) else contents.parts_of(value)
@@ -41,6 +44,12 @@ def _unpacked(path: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield from _unpacked(f"{path}[{position}]", part)
     elif kind is not Kind.CONSTANT:
         yield path, value
+
+
+def _may_have_own_attributes(kind: type) -> bool:
+    """As the members of the user's enum do, or instances of the user's subclass of `str`."""
+    is_own = is_own_module(module_of(kind)) and not issubclass(kind, type)
+    return kind is functools.partial or (is_own and kind.__dictoffset__ != 0)
 
 
 def arrays_in(opaque: object) -> list[np.ndarray]:

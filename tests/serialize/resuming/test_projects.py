@@ -59,6 +59,19 @@ PLACES = {
         "import enum\nclass E(enum.Enum):\n EASY = 1\nE.EASY.wins = 0",
         "setattr(m.E.EASY, 'wins', m.E.EASY.wins + 1) or m.E.EASY.wins",
     ),
+    "subclass of str": ("class S(str): pass\ns = S()\ns.n = 0", "setattr(m.s, 'n', m.s.n + 1) or m.s.n"),
+    "subclass of a handle": (
+        "import logging\nclass H(logging.Handler):\n n = 0\nh = H()",
+        "setattr(m.h, 'n', m.h.n + 1) or m.h.n",
+    ),
+    "module by path": (
+        "import types\nloaded = types.ModuleType('loaded')\nloaded.__file__, loaded.n = __file__, 0",
+        "setattr(m.loaded, 'n', m.loaded.n + 1) or m.loaded.n",
+    ),
+    "bounded cache": (
+        "import functools\nmade = 0\n@functools.lru_cache\ndef numbers_of(k):\n global made\n made += 1\n return k",
+        "m.numbers_of(m.made % 5) + m.made",
+    ),
     "generator function": ("def count():\n yield from range(9999)\nnumbers = count()", "next(m.numbers)"),
 }
 SCRIPT = """
@@ -94,7 +107,8 @@ class Task(DataWalk):
         observation, reward, *rest = super().step(action)
         return observation, reward + np.sin(np.float64([0, {of_env}])).sum(), *rest
 """
-PLAIN = [name for name in PLACES if name != "generator function"]
+REFUSED = {"generator function", "bounded cache"}
+PLAIN = [name for name in PLACES if name not in REFUSED]
 places = st.lists(st.sampled_from(list(PLACES)), max_size=5, unique=True)
 
 
@@ -106,22 +120,28 @@ def check_project(of_callback, of_env, backend, stop, folder):
     code = SCRIPT.format(of_callback=uses[0], backend=backend)
     killed, resumed = (run_script(folder, code, step, check=False) for step in (2 * stop, 0))
     assert killed.returncode == 7, killed.stderr
-    if "generator function" in of_callback + of_env:
+    if REFUSED.intersection(of_callback + of_env):
         assert "cannot save" in killed.stderr and ".numbers" in resumed.stderr and not resumed.stdout
     else:
         assert (resumed.stdout, resumed.stderr) == (run_script(folder, code, -1).stdout, "")
 
 
 @linux_only
+@pytest.mark.parametrize("episode", ["kept", "repeated"])
 @pytest.mark.parametrize("backend", ["DummyVecEnv", "SubprocVecEnv"])
-def test_every_place_that_holds_plain_data_is_exact(backend, tmp_path):
-    check_project(PLAIN, PLAIN, backend, 23, tmp_path)
+def test_every_place_that_holds_plain_data_is_exact(backend, episode, tmp_path):
+    may_hide_state = ("subclass of a handle", "module by path")
+    check_project(
+        PLAIN, [each for each in PLAIN if episode == "repeated" or each not in may_hide_state], backend, 23, tmp_path
+    )
 
 
 @linux_only
 @pytest.mark.extended
 @settings(max_examples=12)
 @given(places, places, st.sampled_from(["DummyVecEnv", "SubprocVecEnv"]), st.integers(11, 29))
+@example(["bounded cache"], [], "DummyVecEnv", 12)
+@example([], ["bounded cache"], "DummyVecEnv", 12)
 @example([], ["generator function"], "SubprocVecEnv", 12)
 def test_a_drawn_project_is_exact_or_refused_by_name(tmp_path_factory, of_callback, of_env, backend, stop):
     check_project(of_callback, of_env, backend, stop, tmp_path_factory.mktemp("project"))
