@@ -43,7 +43,8 @@ def is_own_module(name: str | None) -> bool:
 def is_loaded_by_path(module: ModuleType) -> bool:
     """Whether it is the user's own, and was not imported, so that only a variable leads to it."""
     name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
-    return isinstance(file, str) and is_own_file(file) and sys.modules.get(name) is not module
+    is_own = is_own_file(file) if isinstance(file, str) else vars(module).get("__spec__") is None
+    return is_own and sys.modules.get(name) is not module
 
 
 def own_modules() -> dict[str, ModuleType]:

@@ -65,7 +65,7 @@ PLACES = {
         "setattr(m.h, 'n', m.h.n + 1) or m.h.n",
     ),
     "module by path": (
-        "import types\nloaded = types.ModuleType('loaded')\nloaded.__file__, loaded.n = __file__, 0",
+        "import types\nloaded = types.ModuleType('loaded')\nloaded.n = 0",
         "setattr(m.loaded, 'n', m.loaded.n + 1) or m.loaded.n",
     ),
     "bounded cache": (
