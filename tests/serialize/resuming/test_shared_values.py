@@ -12,13 +12,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import vecenv
 from tests import envs
-from tests.conftest import linux_only
+from tests.conftest import QUICKEST, linux_only
 from tests.oracle import assert_same, weights_of
 from tests.serialize.resuming.scripts import KillAt, Killed, stop_and_go
 from vecenv.serialize import resumable_learn
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("error::UserWarning")]
-FORK = multiprocessing.get_context("fork")
+CONTEXT = multiprocessing.get_context(QUICKEST)
 
 
 class Level(ctypes.Structure):
@@ -27,20 +27,25 @@ class Level(ctypes.Structure):
 
 @pytest.fixture
 def manager():
-    with FORK.Manager() as started:
+    with CONTEXT.Manager() as started:
         yield started
 
 
 def boxes_of(manager):
     """Those that have a `value`, those that have an item 0, and a dict whose keys come and go."""
     with_value = [
-        FORK.Value("i"),
-        FORK.RawValue("d"),
-        FORK.Value(Level),
+        CONTEXT.Value("i"),
+        CONTEXT.RawValue("d"),
+        CONTEXT.Value(Level),
         manager.Value("i", 0),
         manager.Namespace(value=0),
     ]
-    with_items = [FORK.Array("i", 2), manager.list([0]), manager.Array("i", [0]), manager.dict({0: 0, "key": "secret"})]
+    with_items = [
+        CONTEXT.Array("i", 2),
+        manager.list([0]),
+        manager.Array("i", [0]),
+        manager.dict({0: 0, "key": "secret"}),
+    ]
     return with_value, with_items, manager.dict(first=1)
 
 
@@ -107,7 +112,9 @@ def test_a_value_that_is_made_when_training_starts(manager, tmp_path):
     callbacks = []
 
     def counting(_):
-        callbacks[:] = [Counting(make, True) for make in (partial(FORK.Array, "i", 1), partial(manager.dict, {0: 0}))]
+        callbacks[:] = [
+            Counting(make, True) for make in (partial(CONTEXT.Array, "i", 1), partial(manager.dict, {0: 0}))
+        ]
         return callbacks
 
     stop_and_go(_a2c, 30, tmp_path, [22], counting, save_freq=10)
@@ -131,7 +138,7 @@ class Ending(BaseCallback):
 
 @pytest.mark.parametrize("terminated", [False, True])
 def test_values_whose_manager_has_ended_are_not_taken_for_saved(terminated, manager, tmp_path):
-    with FORK.Manager() as doomed:
+    with CONTEXT.Manager() as doomed:
         callbacks = [KillAt(16), Counting(partial(doomed.list, [0]), False), Ending(doomed, terminated)]
         with pytest.raises(SystemExit if terminated else Killed), pytest.warns(UserWarning, match="Counting.counts"):
             resumable_learn(_a2c(), 30, tmp_path, save_freq=5, callback=callbacks)
