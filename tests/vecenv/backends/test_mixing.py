@@ -40,17 +40,34 @@ def test_a_copy_of_a_loaded_policy_plays_the_same(clone, algorithm, layers, tmp_
 
 
 def test_layers_over_supersuit_equal_sb3s_and_are_saved(tmp_path):
-    supersuit = pytest.importorskip("supersuit")
+    supersuit, pettingzoo = pytest.importorskip("supersuit"), pytest.importorskip("pettingzoo")
+
+    class Pair(pettingzoo.ParallelEnv):
+        possible_agents, metadata, render_mode = ["a", "b"], {}, None
+
+        def observation_space(self, agent):
+            return spaces.Box(0, 9, (4,))
+
+        def action_space(self, agent):
+            return spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            self.agents, self.t = self.possible_agents[:], 0
+            return self.step(dict.fromkeys(self.agents, 0))[::4]
+
+        def step(self, actions):
+            self.t += 1
+            seen = {agent: np.full(4, self.t + action, np.float32) for agent, action in actions.items()}
+            return seen, *({agent: copy.copy(each) for agent in seen} for each in (1.0, self.t == 5, False, {}))
 
     def layered(library):
-        inner = supersuit.gym_vec_env_v0(envs.cartpole(), 2)
-        inner.reset(seed=0)
-        venv = supersuit.vector.sb3_vector_wrapper.SB3VecEnvWrapper(inner)
-        return library.VecNormalize(library.VecFrameStack(venv, 2))
+        venv = supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(Pair()), 2, 0, "stable_baselines3")
+        return library.VecNormalize(library.VecFrameStack(venv, 2), norm_reward=False)
 
-    pytest.importorskip("supersuit.vector.sb3_vector_wrapper")
     ours, theirs = layered(vecenv), layered(sb3)
     assert_same(ours.reset(), theirs.reset())
+    for _ in range(9):
+        assert_same(*(venv.step(np.array([0, 1, 1, 0]))[:2] for venv in (ours, theirs)))
     assert isinstance(ours.reset_infos, list | dict)
     save_stable_model(tmp_path, vecenv.PPO("MlpPolicy", ours))
     assert load_policy("ppo", tmp_path).predict(np.zeros(4), episode_start=True)[0].shape == ()
