@@ -11,10 +11,10 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.lean.actor_critic import LeanActorCritic
+from vecenv._algorithms.lean.gate import Gate
+from vecenv._algorithms.lean.policy import env_actions
 from vecenv._lazy import maskable_policy_class
-from vecenv._policies.actor_critic import LeanActorCritic
-from vecenv._policies.gate import Gate
-from vecenv._policies.policy import env_actions
 
 
 class Decision(NamedTuple):

@@ -9,10 +9,10 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from vecenv._algorithms.rollout_loop import Step, StepSource
+from vecenv._algorithms.collection.rollout_loop import Step, StepSource
+from vecenv._algorithms.lean.networks import TensorObs
+from vecenv._algorithms.lean.policy import env_actions
 from vecenv._batches import by_key, map_arrays, stack, take
-from vecenv._policies.networks import TensorObs
-from vecenv._policies.policy import env_actions
 from vecenv._types import EnvIds, Observations, StepBatch
 from vecenv.wrappers._transforms.stack import space_parts
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import stack, take
-from vecenv._engine import settings
+from vecenv._engine import script_globals as settings
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.description import Description
 from vecenv._engine.failures import Failure

@@ -14,9 +14,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
+from vecenv._algorithms.collection.rollout_loop import Step, collect
 from vecenv._algorithms.off_policy import SAC
 from vecenv._algorithms.on_policy import PPO
-from vecenv._algorithms.rollout_loop import Step, collect
 from vecenv._batches import concatenate, map_arrays, stack, take
 from vecenv._engine.restarts import seed_for_life
 from vecenv._types import Observations, StepBatch

@@ -15,9 +15,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
 from vecenv._batches import by_key
 from vecenv._files import as_path, replace_file
+from vecenv._gate.stock import generators_kept
 from vecenv._lazy import contrib_class, maskable_policy_class, require
 from vecenv._nested import assemble, batch_at, leaves
-from vecenv._policies.stock import generators_kept
 from vecenv._types import Key, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
 from vecenv.serialize._checkpoint.environments import checked, warn_of_wrappers

@@ -8,7 +8,7 @@ import torch
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BaseModel
 
-from vecenv._policies.policy import RecurrentState
+from vecenv._algorithms.lean.policy import RecurrentState
 from vecenv._types import Observations
 
 

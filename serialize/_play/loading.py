@@ -34,7 +34,7 @@ from vecenv.serialize._checkpoint.saving import folders_of_buffer
 from vecenv.serialize._checkpoint.spaces import shape_of
 from vecenv.serialize._legacy import discovery
 from vecenv.serialize._legacy.foreign import read_settings
-from vecenv.serialize._play import settings
+from vecenv.serialize._play import overrides as settings
 from vecenv.serialize._play.normalize_policy import NormalizePolicy, policy_of
 from vecenv.serialize._play.pipeline import for_training
 from vecenv.serialize._play.reading import Statistics, read_agent

@@ -11,11 +11,11 @@ from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.utils import is_vectorized_observation
 
 from vecenv import _stock as sb3
+from vecenv._algorithms.lean.gate import Gate
+from vecenv._algorithms.lean.policy import RecurrentState
 from vecenv._batches import map_arrays
 from vecenv._lazy import maskable_policy_class
 from vecenv._nested import assemble, leaves, part_at
-from vecenv._policies.gate import Gate
-from vecenv._policies.policy import RecurrentState
 from vecenv._types import Observations, PathLike
 from vecenv.serialize._checkpoint.agent import Agent
 from vecenv.serialize._checkpoint.layers import IgnoredLayer, transform_of

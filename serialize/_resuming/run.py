@@ -26,9 +26,9 @@ from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._checkpoint.saving import agent_of
 from vecenv.serialize._play.loading import LOADED
 from vecenv.serialize._resuming.format3 import OldState
+from vecenv.serialize._resuming.hyperparameters import check_unchanged, refusal, settings_of, to_save
 from vecenv.serialize._resuming.logs import in_saved_folder
 from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback, read_progress
-from vecenv.serialize._resuming.settings import check_unchanged, refusal, settings_of, to_save
 from vecenv.serialize._resuming.state import RunState
 from vecenv.wrappers._hooks.read_only import callbacks_in
 

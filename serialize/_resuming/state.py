@@ -21,7 +21,7 @@ from vecenv._state.kinds import PLAIN
 from vecenv._state.members import unique
 from vecenv._state.tasks import arguments_of
 from vecenv.serialize._checkpoint.withholding import salted_digest
-from vecenv.serialize._resuming.settings import refusal
+from vecenv.serialize._resuming.hyperparameters import refusal
 from vecenv.serialize._resuming.vector_envs import beside, hides_environments, local_envs, remote_processes, venvs_of
 from vecenv.wrappers._layer import chain
 

@@ -18,14 +18,14 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms.episode_ends import StepCount, check_evaluation_is_apart, end_episodes
 from vecenv._algorithms.fast_paths import FastPaths, require_fused_extra
+from vecenv._algorithms.lean.policy import RecurrentState
 from vecenv._algorithms.signatures import show_stock_signature
 from vecenv._algorithms.spaces import check_spaces, keep_fractions
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
+from vecenv._gate.checking import CHECKING
 from vecenv._installing import PROGRAM
 from vecenv._nested import leaves
-from vecenv._policies.checking import CHECKING
-from vecenv._policies.policy import RecurrentState
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
 from vecenv.wrappers._hooks.time_breakdown import TimeBreakdown

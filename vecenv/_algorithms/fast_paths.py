@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from vecenv import _stock as sb3
 from vecenv._algorithms.episode_ends import StepCount
+from vecenv._algorithms.lean.gate import Gate, space_kind
+from vecenv._algorithms.lean.policy import LeanPolicy, Predict
+from vecenv._algorithms.lean.update import LeanUpdate
 from vecenv._algorithms.self_check import check_training
 from vecenv._algorithms.table import row_of
-from vecenv._algorithms.update import LeanUpdate
 from vecenv._errors import warn
+from vecenv._gate.checking import CHECKING
+from vecenv._gate.internals import global_module_hooks
+from vecenv._gate.stock import NotStock, check_ambient_state, is_library_code
 from vecenv._installing import PROGRAM
 from vecenv._lazy import require
-from vecenv._policies.checking import CHECKING
-from vecenv._policies.gate import Gate, space_kind
-from vecenv._policies.internals import global_module_hooks
-from vecenv._policies.policy import LeanPolicy, Predict
-from vecenv._policies.stock import NotStock, check_ambient_state, is_library_code
 
 if TYPE_CHECKING:
-    from vecenv._algorithms.fused.model import FusedModel
+    from vecenv._algorithms.fused.learners.model import FusedModel
 
 _T = TypeVar("_T")
 FUSED = "fused training"

@@ -10,15 +10,15 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from vecenv._algorithms import buffers
-from vecenv._algorithms.masks import masks_for_steps
-from vecenv._algorithms.rollout_loop import Step, StepSource
-from vecenv._policies.actor_critic import LeanActorCritic, Scores
-from vecenv._policies.gate import Gate
-from vecenv._policies.networks import TensorObs
-from vecenv._policies.policy import env_actions
-from vecenv._policies.structure import check_rollout_buffer
-from vecenv._policies.threads import SmallInference
+from vecenv._algorithms.collection.masks import masks_for_steps
+from vecenv._algorithms.collection.rollout_loop import Step, StepSource
+from vecenv._algorithms.lean import buffers
+from vecenv._algorithms.lean.actor_critic import LeanActorCritic, Scores
+from vecenv._algorithms.lean.gate import Gate
+from vecenv._algorithms.lean.networks import TensorObs
+from vecenv._algorithms.lean.policy import env_actions
+from vecenv._algorithms.lean.threads import SmallInference
+from vecenv._gate.structure import check_rollout_buffer
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
 

@@ -12,12 +12,12 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv import _stock as sb3
-from vecenv._algorithms import buffers
 from vecenv._algorithms.base import LeanAlgorithm
 from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer, advice_on_memory
+from vecenv._algorithms.lean import buffers
+from vecenv._algorithms.lean.view import View
 from vecenv._errors import warn
-from vecenv._policies.stock import is_library_code
-from vecenv._policies.view import View
+from vecenv._gate.stock import is_library_code
 from vecenv._types import Info, Observations
 
 

@@ -10,9 +10,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv import _stock as sb3
 from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.collection.rollout_loop import collect
+from vecenv._algorithms.lean.gate import report
 from vecenv._algorithms.lockstep import Lockstep
-from vecenv._algorithms.rollout_loop import collect
-from vecenv._policies.gate import report
 
 
 class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from stable_baselines3.common.logger import Logger
 
-from vecenv._policies.checking import self_check
-from vecenv._policies.gate import small_space
+from vecenv._algorithms.lean.gate import small_space
+from vecenv._gate.checking import self_check
 
 _ON_POLICY = {"n_steps": 6, "batch_size": 3, "n_epochs": 1, "ent_coef": 0.01}
 _OFF_POLICY = {"learning_starts": 6, "batch_size": 3, "buffer_size": 16, "train_freq": 2}

@@ -3,7 +3,7 @@
 import functools
 import inspect
 
-from vecenv._policies.stock import is_library_code
+from vecenv._gate.stock import is_library_code
 
 
 def show_stock_signature(cls: type, name: str, *added: inspect.Parameter) -> None:

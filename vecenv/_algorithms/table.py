@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from vecenv._algorithms.fused.model import FusedModel
+    from vecenv._algorithms.fused.learners.model import FusedModel
 
 
 class Algorithm(NamedTuple):
@@ -24,7 +24,7 @@ class Algorithm(NamedTuple):
         return next(base for base in kind.__mro__ if (base.__module__, base.__name__) == (self.module, self.name))
 
     def fused_form(self) -> "type[FusedModel]":
-        return getattr(importlib.import_module(f"vecenv._algorithms.fused.{self.loss}"), self.name)
+        return getattr(importlib.import_module(f"vecenv._algorithms.fused.losses.{self.loss}"), self.name)
 
 
 ALGORITHMS = (

@@ -16,9 +16,9 @@ from vecenv._cli.progress import with_progress
 from vecenv._engine.description import describe
 from vecenv._engine.seeding import seed_global_generators
 from vecenv._files import as_path, read_bytes
+from vecenv._gate.stock import generators_kept
 from vecenv._lazy import maskable_policy_class, require
 from vecenv._nested import assemble, batch_at, leaves
-from vecenv._policies.stock import generators_kept
 from vecenv.serialize import load_policy
 from vecenv.serialize._checkpoint.environments import check_wrappers, checked
 from vecenv.serialize._onnx.policy import MAX_ONNX_BYTES, OnnxPolicy

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from vecenv._engine import settings
+from vecenv._engine import script_globals as settings
 from vecenv._engine.pickling import dump_command
 from vecenv._state.modules import own_modules
 from vecenv._types import EnvFn

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from vecenv._engine import settings
+from vecenv._engine import script_globals as settings
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.protocol import InProcess
 from vecenv._engine.scheduler import Scheduler

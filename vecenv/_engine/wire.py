@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import Space
 
-from vecenv._engine import settings
+from vecenv._engine import script_globals as settings
 from vecenv._engine.failures import ContractError, Failure
 from vecenv._engine.pickling import dump_command, dump_reply, loads
 from vecenv._engine.protocol import Command, Invoke, Reply, Reset, Restart, Step

@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 
-from vecenv._policies.gate import report
+from vecenv._algorithms.lean.gate import report
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ from tests.vecenv.algorithms.models import (
     outcome,
     plain,
 )
-from vecenv._algorithms.optimizers import _rounds_alike_everywhere
+from vecenv._algorithms.lean.optimizers import _rounds_alike_everywhere
 from vecenv.rollout import AsyncPPO, AsyncSAC
 
 

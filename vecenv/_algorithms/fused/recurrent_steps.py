@@ -9,11 +9,11 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from vecenv._algorithms import buffers
+from vecenv._algorithms.collection.rollout_loop import Step
 from vecenv._algorithms.fused.steps import FusedLockstep
-from vecenv._algorithms.rollout_loop import Step
+from vecenv._algorithms.lean import buffers
+from vecenv._algorithms.lean.networks import TensorObs
 from vecenv._batches import map_arrays
-from vecenv._policies.networks import TensorObs
 from vecenv._types import Observations
 from vecenv.wrappers._hooks.read_only import is_read_only
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vecenv._algorithms import buffers
-from vecenv._algorithms.fused.acting import NO_VALUES
-from vecenv._algorithms.fused.compiling import Matrix, OutMatrix, Real, Vector, kernel
+from vecenv._algorithms.collection.masks import masks_for_steps
+from vecenv._algorithms.collection.rollout_loop import Step
+from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, Real, Vector, kernel
+from vecenv._algorithms.fused.learners.acting import NO_VALUES
+from vecenv._algorithms.lean import buffers
+from vecenv._algorithms.lean.networks import TensorObs
 from vecenv._algorithms.lockstep import SCORED_TOGETHER, Lockstep
-from vecenv._algorithms.masks import masks_for_steps
-from vecenv._algorithms.rollout_loop import Step
 from vecenv._batches import map_arrays
-from vecenv._policies.networks import TensorObs
 from vecenv.wrappers._hooks.read_only import is_read_only
 
 

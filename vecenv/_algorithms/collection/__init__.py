@@ -1,0 +1,1 @@
+"""How an on-policy algorithm fills its rollout buffer."""

@@ -1,0 +1,1 @@
+"""Distributions over actions, one family a file."""

@@ -1,0 +1,1 @@
+"""Compiling and caching kernels, and the threads and the memory that they work with."""

@@ -1,0 +1,1 @@
+"""What the losses share: networks, samples, optimizers and the choice of actions."""

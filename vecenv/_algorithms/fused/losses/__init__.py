@@ -1,0 +1,1 @@
+"""One file for each algorithm, with its loss and the loss's gradient."""

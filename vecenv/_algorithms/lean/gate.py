@@ -1,0 +1,159 @@
+"""The gate, which decides whether a part of a model may take a fast path, and keeps the reason when it may not."""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, ParamSpec
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.sac.policies import SACPolicy
+from stable_baselines3.td3.policies import TD3Policy
+
+from vecenv._algorithms.lean.actor_critic import LeanActorCritic
+from vecenv._algorithms.lean.off_policy import LeanQPolicy, LeanSACPolicy, LeanTD3Policy
+from vecenv._algorithms.lean.policy import Described, LeanPolicy, Predict
+from vecenv._algorithms.lean.view import View
+from vecenv._errors import warn
+from vecenv._gate.checking import CHECKING, self_check
+from vecenv._gate.stock import NotStock, Watch, check_ambient_state, is_library_code
+from vecenv._gate.structure import describe
+from vecenv._lazy import contrib_class, maskable_policy_class
+from vecenv._stock import DQN
+
+_P = ParamSpec("_P")
+
+
+class Gate:
+    """Serves one model or policy. A copy or a pickle of it has decided nothing yet."""
+
+    def __init__(self) -> None:
+        #: For each part that was refused when it was last asked about, the reason.
+        self.reasons: dict[str, str] = {}
+        self._policy: object = None
+        self._lean: LeanPolicy | None = None
+        self._watch: Watch | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def admits(self, part: str, check: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> bool:
+        """Run `check`, which raises `NotStock` if `part` must use SB3's own code."""
+        try:
+            check(*args, **kwargs)
+        except NotStock as refusal:
+            self.reasons[part] = str(refusal)
+            report(part, str(refusal))
+        except Exception as error:  # a failed self-check, or a private name that is gone
+            if CHECKING.get():
+                raise
+            self.reasons[part] = f"a check failed with these versions of SB3 and torch ({error!r})"
+            _warn_of_versions(error)
+        else:
+            self.reasons.pop(part, None)
+            return True
+        return False
+
+    def forget(self) -> None:
+        """Examine the policy in full when it is next asked about."""
+        self._policy = None
+
+    def lean(self, policy: object) -> LeanPolicy | None:
+        """Return the lean form of `policy`, or None where its own code must run."""
+        if not self.admits("torch's operations", check_ambient_state):
+            return None
+        lean, watch = self._lean, self._watch
+        if policy is not self._policy or (watch and not watch.unchanged()) or (lean and not lean.is_current()):
+            self._policy, self._lean, self._watch = policy, None, None
+            self.admits("the policy", self._examine, policy)
+        return self._lean
+
+    def still_admits(self, lean: LeanPolicy, policy: object) -> bool:
+        """Whether `lean` is the form of `policy` as before. It is a short way to ask, and records nothing."""
+        try:
+            check_ambient_state()
+        except NotStock:
+            return False
+        return lean is self._lean and policy is self._policy and self._watch is not None and self._watch.unchanged()
+
+    def predictor(self, predict: Predict, deterministic: bool, faster: Predict | None = None) -> Predict:
+        """Return what does the work of `predict`, a bound method of a model or policy, in the least time.
+
+        :param faster: stands in for the `predict` of the model's policy, and was admitted by the caller.
+        """
+        owner, function = getattr(predict, "__self__", None), getattr(predict, "__func__", None)
+        if isinstance(owner, BasePolicy):
+            lean = self.lean(owner)
+            return lean.predict if lean else predict
+        # These hand the call on to the policy, unless they explore.
+        exploring: tuple[Any, ...] = DQN.predict, getattr(contrib_class("qrdqn.qrdqn", "QRDQN"), "predict", DQN.predict)
+        known = function in (BaseAlgorithm.predict, *exploring) and is_library_code(function)
+        if not (known and isinstance(owner, BaseAlgorithm)):
+            return predict
+        if not faster and (lean := self.lean(owner.policy)):
+            faster = lean.predict
+        if not faster:
+            return predict
+        if function and function in exploring and not deterministic:
+            model: Any = View(owner, policy=View(owner.policy, predict=faster))
+            return partial(function, model)
+        return faster
+
+    def _examine(self, policy: object) -> None:
+        self._watch = Watch(policy) if isinstance(policy, torch.nn.Module) else None
+        structure = describe(policy)
+        if (form := _form_of(structure.base)) is not Described:
+            _check_predictions(structure.base, space_kind(structure.policy.action_space))
+        self._lean = form(structure)
+
+
+def _form_of(base: type) -> type[LeanPolicy]:
+    forms: dict[type, type[LeanPolicy]] = dict.fromkeys([ActorCriticPolicy, maskable_policy_class()], LeanActorCritic)
+    return (forms | {DQNPolicy: LeanQPolicy, SACPolicy: LeanSACPolicy, TD3Policy: LeanTD3Policy}).get(base, Described)
+
+
+@cache
+def report(part: str, reason: str) -> None:
+    """Say once that `part` takes the slow path."""
+    logging.getLogger("vecenv").info("SB3's own code is used for %s, because %s.", part, reason)
+
+
+_version_errors: list[Exception] = []
+
+
+def _warn_of_versions(error: Exception) -> None:
+    if not _version_errors:
+        _version_errors.append(error)
+        warn(
+            f"vecenv's fast code does not work with these versions of SB3 and torch ({error!r}), so SB3's own is "
+            "used. The results are the same, but take longer. Upgrade vecenv."
+        )
+
+
+def space_kind(space: spaces.Space) -> type:
+    """Which of SB3's four kinds of action space this is."""
+    return next(kind for kind in type(space).__mro__ if kind.__module__.startswith("gymnasium.spaces."))
+
+
+def small_space(kind: type[spaces.Space]) -> spaces.Space:
+    """An action space of that kind for a self-check."""
+    examples = [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), spaces.Box(-1, 2, (2,))]
+    return next((space for space in examples if type(space) is kind), examples[-1])
+
+
+@self_check
+def _check_predictions(base: type, action_kind: type[spaces.Space]) -> bool:
+    """A small policy and its lean form choose the same actions, and leave the same distribution and generator."""
+    observations = np.linspace(-2, 2, 21, dtype=np.float32).reshape(7, 3)
+    structure = describe(base(spaces.Box(-2, 2, (3,)), small_space(action_kind), lambda _: 0.0, net_arch=[5]))
+    start, results = torch.get_rng_state(), []
+    for policy in (_form_of(base)(structure), structure.policy):
+        torch.set_rng_state(start)
+        arrays = [policy.predict(observations, deterministic=flag)[0] for flag in (False, True)]
+        arrays += [structure.distribution.sample().numpy()] if structure.distribution else []
+        results.append([array.tobytes() for array in (*arrays, torch.get_rng_state().numpy())])
+    return results[0] == results[1]
