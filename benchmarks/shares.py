@@ -14,7 +14,9 @@ from benchmarks.scripts import SCRIPTS
 def _parts():
     """For the code of some functions, the part to which all the time within them belongs."""
     from vecenv._algorithms.fused.learners import acting
-    from vecenv._algorithms.fused.operations import features, layers, lstm
+    from vecenv._algorithms.fused.operations import features
+    from vecenv._algorithms.fused.operations import layers
+    from vecenv._algorithms.fused.operations import lstm
     from vecenv._backends.dummy_vec_env import DummyVecEnv
     from vecenv._engine.scheduler import Scheduler
     from vecenv._engine.shard import Shard

@@ -1,7 +1,7 @@
 """The algorithms, and collectors of experience: synchronous, asynchronous, and on a Ray cluster."""
 
-from vecenv._algorithms.off_policy import DDPG, DQN, SAC, TD3
-from vecenv._algorithms.on_policy import A2C, PPO, LeanOnPolicyMixin
+from vecenv._algorithms.classes import A2C, DDPG, DQN, PPO, SAC, TD3
+from vecenv._algorithms.on_policy import LeanOnPolicyMixin
 from vecenv.rollout._async_off_policy import AsyncOffPolicyMixin, AsyncSAC
 from vecenv.rollout._async_on_policy import AsyncOnPolicyMixin, AsyncPPO
 from vecenv.rollout._cluster.algorithms import (

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import RolloutReturn
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
-from vecenv._algorithms.episode_ends import check_evaluation_is_apart
 from vecenv._batches import by_key, copy_of, put, stack, take
 from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.serialize._checkpoint.replay_buffers import has_independent_rows
+from vecenv.wrappers._hooks.read_only import callbacks_in, shares_environments
 from vecenv.wrappers._vec_normalize import original_obs
 
 
@@ -95,11 +95,15 @@ class _RawView:
         return self._normalizer.unnormalize_obs(observation)
 
 
-def refuse_evaluation_on(venv: VecEnv | None, callback: Any) -> None:
+def refuse_evaluation_on(venv: VecEnv | None, callback: MaybeCallback) -> None:
     """Raise if a callback would play episodes on the training environment, which is never at rest."""
     outermost = CallbackList(callback) if isinstance(callback, list) else callback
-    if venv and isinstance(outermost, BaseCallback):
-        check_evaluation_is_apart(outermost, venv)
+    for each in callbacks_in(outermost) if isinstance(outermost, BaseCallback) else ():
+        if isinstance(other := vars(each).get("eval_env"), VecEnv) and shares_environments(other, venv):
+            raise ValueError(
+                f"{type(each).__name__} cannot evaluate on the training environment, in which steps are always in "
+                "flight. Give it an environment of its own, such as make_eval_env(model)."
+            )
 
 
 class ArrivalsMixin(OffPolicyAlgorithm):

@@ -7,7 +7,7 @@ from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv._algorithms.off_policy import SAC
+from vecenv._algorithms.classes import SAC
 from vecenv._batches import copy_of, put, take
 from vecenv._types import Observations, StepBatch
 from vecenv.rollout._arrivals import ArrivalsMixin, RawSteps, Transition, refuse_evaluation_on

@@ -9,8 +9,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.classes import PPO
 from vecenv._algorithms.collection.rollout_loop import Step, collect
-from vecenv._algorithms.on_policy import PPO
 from vecenv._batches import copy_of, put, stack, take
 from vecenv._types import EnvIds, RecvReturn, StepBatch
 from vecenv.rollout._arrivals import refuse_evaluation_on

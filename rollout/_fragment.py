@@ -72,7 +72,7 @@ class Fragment:
         """Write one file, with no pickle in it. `compress` needs the extra `lz4`."""
         arrays: dict[str, np.ndarray] = {}
 
-        def describe(value: Any) -> Any:
+        def describe(value: object) -> object:
             if isinstance(value, tuple):
                 return list(map(describe, value))
             if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -142,7 +142,7 @@ def _read_fields(archive: zipfile.ZipFile) -> dict[str, Any]:
     if header["format_version"] > VERSION:
         raise ValueError(f"it has the newer format version {header['format_version']}. Upgrade vecenv")
 
-    def build(entry: Any) -> Any:
+    def build(entry: object) -> Any:
         if isinstance(entry, dict):
             return {key: build(part) for key, part in (entry["pairs"] if "pairs" in entry else entry["dict"].items())}
         if isinstance(entry, list):

@@ -15,6 +15,7 @@ from vecenv._algorithms.lean.actor_critic import LeanActorCritic
 from vecenv._algorithms.lean.gate import Gate
 from vecenv._algorithms.lean.policy import env_actions
 from vecenv._lazy import maskable_policy_class
+from vecenv._types import Observations
 
 
 class Decision(NamedTuple):
@@ -29,7 +30,7 @@ class Decision(NamedTuple):
 
 
 @contextmanager
-def noise_of(network: Any, env_ids: np.ndarray) -> Iterator[None]:
+def noise_of(network: object, env_ids: np.ndarray) -> Iterator[None]:
     """Under gSDE each environment has a noise matrix of its own. Put those of `env_ids` in place."""
     distribution = getattr(getattr(network, "actor", network), "action_dist", None)
     if not isinstance(distribution, StateDependentNoiseDistribution) or len(distribution.exploration_matrices) == 1:
@@ -78,7 +79,7 @@ class Inference:
         if getattr(getattr(self.network, "actor", self.network), "use_sde", False):
             self.network.reset_noise(self._venv.num_envs)
 
-    def act(self, observations: Any, env_ids: np.ndarray, starts: np.ndarray, deterministic: bool) -> Decision:
+    def act(self, observations: Observations, env_ids: np.ndarray, starts: np.ndarray, deterministic: bool) -> Decision:
         """Decide for `env_ids`, and move their recurrent state on."""
         if not hasattr(self.policy, "predict"):
             actions = np.asarray(self.policy(observations))

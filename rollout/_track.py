@@ -11,10 +11,10 @@ from vecenv.rollout._fragment import Fragment
 class Choice(NamedTuple):
     """What is known of a step before the environment takes it."""
 
-    observation: Any
-    action: Any
-    value: Any
-    log_prob: Any
+    observation: object
+    action: object
+    value: object
+    log_prob: object
     episode_start: bool
     episode_id: int
     policy_version: int
@@ -30,13 +30,13 @@ class Track:
         self.outcomes: list[tuple[Any, bool, bool]] = []
         self.terminals: list[Any] = []
 
-    def add_outcome(self, reward: Any, done: bool, info: dict[str, Any]) -> None:
+    def add_outcome(self, reward: object, done: bool, info: dict[str, Any]) -> None:
         truncated = done and bool(info.get("TimeLimit.truncated"))
         self.outcomes.append((reward, done and not truncated, truncated))
         if done:
             self.terminals.append(info["terminal_observation"])
 
-    def fragment(self, next_observation: Any) -> Fragment:
+    def fragment(self, next_observation: object) -> Fragment:
         observed, actions, values, log_probs, starts, episode_ids, versions = zip(*self.choices)
         rewards, terminated, truncated = map(np.array, zip(*self.outcomes))
         observations = stack(observed)

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import vecenv
-from tests.stages import is_extended
+from tests.stages import mark_second_stage
 from tests.vecenv.engine.fake_transport import fake_backend
 from vecenv._backends.auto import auto_backend
 from vecenv._engine.ray.session import RaySession
+from vecenv._modules import own_modules
 from vecenv._platform import LINUX
 from vecenv._state import keeper
-from vecenv._state.modules import own_modules
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 torch.set_num_threads(1)  # the tests run in parallel
@@ -96,10 +96,10 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Only the two backends that need no extra, and start at once everywhere, take part in the quick subset."""
+    if (unmatched := mark_second_stage(items)) and not any("[" in each for each in config.args):
+        raise pytest.UsageError(f"The marker first_stage names no row of {', '.join(unmatched)}.")
     for item in items:
-        if is_extended(item):
-            item.add_marker(pytest.mark.extended)
         if hasattr(item, "callspec") and item.callspec.params.get("backend") not in (None, "dummy", "subproc"):
             item.own_markers = [mark for mark in item.own_markers if mark.name != "quick"]

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -26,6 +27,7 @@ def _python(folder, *words):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.first_stage(page=[ROOT / "README.md", ROOT / "docs/index.md", ROOT / "docs/cluster.md"])
 def test_the_code_on_a_page_runs(page, tmp_path):
     commands = [line.partition("#")[0].split() for block in _blocks(page, "sh") for line in block.splitlines()]
     calls = [f"assert main({command[1:]}) == 0" for command in commands if command[0] == "vecenv"]
@@ -55,6 +57,7 @@ def test_links_lead_somewhere(page):
     ],
     ids=["quickstart", "collector", "hooks", "distributed"],
 )
+@pytest.mark.first_stage(name=["quickstart"])
 def test_an_example_runs(name, arguments, printed, written, tmp_path):
     assert printed in run_script(tmp_path, (ROOT / f"examples/{name}.py").read_text("utf-8"), *arguments).stdout
     assert list((tmp_path / "runs").glob(written))
@@ -93,11 +96,18 @@ def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
     assert result.returncode == 0, result.stdout
 
 
-def test_the_api_reference_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    for package in ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout", "vecenv.contrib"):
-        names = importlib.import_module(package).__all__
-        assert [name for name in names if f"::: {package}.{name}\n" not in page and f"`{name}`" not in page] == []
+def test_the_api_reference_is_that_of_the_source():
+    assert runpy.run_path(str(ROOT / ".ci/write_api.py"))["page"]() == (ROOT / "docs/api.md").read_text("utf-8")
+
+
+@pytest.mark.extended
+def test_the_commands_for_resuming_and_sweeping(tmp_path):
+    [script] = _blocks(ROOT / "docs/sweeps.md", "py")
+    (tmp_path / "train.py").write_text(script.replace("50_000", "64"))
+    blocks = _blocks(ROOT / "docs/resume.md", "bash")[0], _blocks(ROOT / "docs/sweeps.md", "bash")[0]
+    for line in "".join(blocks).replace("--seeds 5", "--seeds 1").splitlines():
+        _python(tmp_path, "-m", *line.partition("#")[0].split())
+    assert (tmp_path / "runs/job/manifest.json").exists() and "learning_rate=" in (tmp_path / "report.html").read_text()
 
 
 # Importing it here would patch Gymnasium for every later test.
@@ -166,4 +176,5 @@ def test_the_job_files_are_well_formed():
 
     [job], [slurm] = (_blocks(ROOT / "docs/cluster.md", language) for language in ("yaml", "bash"))
     assert RuntimeEnv(**yaml.safe_load(job)).working_dir() == "."
-    assert subprocess.run(["bash", "-n"], input=slurm, text=True, timeout=10).returncode == 0
+    for script in (slurm, *_blocks(ROOT / "docs/resume.md", "bash"), *_blocks(ROOT / "docs/sweeps.md", "bash")):
+        assert subprocess.run(["bash", "-n"], input=script, text=True, timeout=10).returncode == 0

@@ -8,7 +8,7 @@ import numpy as np
 from vecenv._types import EnvSelection, Key, Observations
 
 
-def by_key(value: Any) -> dict[Key, Any]:
+def by_key(value: object) -> dict[Key, Any]:
     """Return a Dict's parts, or anything else as the one part with the key None. `parts.get(None, parts)` undoes it."""
     return value if isinstance(value, dict) else {None: value}
 

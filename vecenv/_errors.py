@@ -1,8 +1,11 @@
 """The errors that vecenv adds to Python's own, and the words that name environments in them."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Sequence
+
+from vecenv._modules import Owner, owner_of
 
 
 class WorkerDiedError(RuntimeError):
@@ -22,10 +25,15 @@ def name_envs(indices: Sequence[int]) -> str:
     return "environments " + ", ".join(map(str, indices))
 
 
+def say(message: str) -> None:
+    """Tell the user on standard error, where no filter of warnings can hide it."""
+    print(f"vecenv: {message}", file=sys.stderr, flush=True)
+
+
 def warn(message: str) -> None:
     """Warn at the user's own line, however many layers lie between it and here."""
     level = 1
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("vecenv", "stable_baselines3"):
+    while frame and owner_of(frame.f_globals.get("__name__")) in (Owner.VECENV, Owner.SB3):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import stat
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +48,7 @@ def check_start(start: bytes) -> None:
         raise ValueError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`")
 
 
-def patiently(action: Callable[..., _T], *args: object, **kwargs: object) -> _T:
+def retry_while_locked(action: Callable[..., _T], *args: object, **kwargs: object) -> _T:
     """Open, rename or delete a file. Windows refuses for as long as a reader or a virus scanner has it open."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -61,12 +62,12 @@ def patiently(action: Callable[..., _T], *args: object, **kwargs: object) -> _T:
 
 def open_file(path: Path) -> BinaryIO:
     """Open for reading."""
-    return open(path, "rb") if path.is_dir() else patiently(lambda: open(path, "rb"))
+    return open(path, "rb") if path.is_dir() else retry_while_locked(lambda: open(path, "rb"))
 
 
 def remove(path: Path) -> None:
     """Delete a file, if it is there."""
-    patiently(path.unlink, missing_ok=True)
+    retry_while_locked(path.unlink, missing_ok=True)
 
 
 def check_size(size: int, limit: int) -> None:
@@ -145,13 +146,39 @@ def write_durably(path: Path, content: bytes | memoryview | Callable[[BinaryIO],
 
 def move(source: Path, target: Path) -> None:
     """Rename over `target` in one step, and get the new name onto the disk."""
-    patiently(os.replace, source, target)
+    retry_while_locked(os.replace, source, target)
     with suppress(OSError):  # folders cannot be opened everywhere
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def is_held(path: Path) -> bool:
+    """Whether a new file under that name would not do: it is a device, or is empty, or this process has it open."""
+    with suppress(OSError):
+        status = path.stat()
+        if not (stat.S_ISREG(status.st_mode) and status.st_size):
+            return True
+    return bool(_descriptors_of(path))
+
+
+def _descriptors_of(path: PathLike) -> list[int]:
+    """Those with which this process has the file open. Windows does not list them."""
+    found = []
+    for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+        with suppress(OSError):  # that of the listing itself is closed by now
+            found += [descriptor] * os.path.samestat(os.stat(path), os.fstat(descriptor))
+    return found
+
+
+def is_open_for_writing(path: PathLike) -> bool:
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    return any(fcntl.fcntl(each, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY for each in _descriptors_of(path))
 
 
 def replace_file(path: Path, content: bytes | Callable[[BinaryIO], object]) -> None:

@@ -13,6 +13,7 @@ _MODULES = {
     **{f"wrappers._{name}": f"wrappers._hooks.{name}" for name in _HOOKS},
     **{f"serialize._{name}": f"serialize._checkpoint.{name}" for name in ("callbacks", "saving")},
     "rollout._training": "_algorithms",
+    "_algorithms.contrib": "_algorithms.classes",
     "serialize._loading": "serialize",
     "serialize._normalize_policy": "serialize",
 }

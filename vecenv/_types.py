@@ -14,6 +14,8 @@ Observations: TypeAlias = Any
 Actions: TypeAlias = Any
 #: A part of a Dict observation. The key None stands for the whole of a plain one.
 Key: TypeAlias = Any
+#: For each environment, which actions are allowed. None for an algorithm that has no masks.
+Masks: TypeAlias = np.ndarray | None
 Info: TypeAlias = dict[str, Any]
 #: The environment that each row of a batch is from.
 EnvIds: TypeAlias = np.ndarray

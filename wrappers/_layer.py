@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar
 import numpy as np
 from gymnasium import Space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend
@@ -120,7 +121,9 @@ class Layer(VecEnvWrapper):
             self._changed_observations = True
         return step
 
-    def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
+    def _usual_step(
+        self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: list[Info]
+    ) -> VecEnvStepReturn | None:
         """Do what `transform_step` does to a whole step, in less time. Or change nothing and return None."""
 
     def send(self, actions: Actions, env_ids: Iterable[int] | None = None) -> None:

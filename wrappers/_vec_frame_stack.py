@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv import _stock as sb3
 from vecenv._backends.native.vec_env import as_vec_env
+from vecenv._gate.releases import is_released
 from vecenv._types import EnvIds, Info, Observations, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, terminals_of
 from vecenv.wrappers._transforms import moments
 from vecenv.wrappers._transforms.flatten import ADVICE, helps_with
 from vecenv.wrappers._transforms.stack import FrameStack, as_boxes, sb3_parts, space_parts, stacked_space
+
+_STACKERS_METHODS = frozenset({"reset", "update"})
 
 
 def rounding_dtype(normalizer: sb3.VecNormalize | None, layer: sb3.VecFrameStack) -> str | None:
@@ -77,11 +81,33 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
 
     def reset(self) -> Observations:
         """Reset every environment, and return stacks that hold only the first frames."""
-        return self._stack.step(self.venv.reset(), self._history, range(self.num_envs), {})
+        observations: Observations = self.venv.reset()
+        if self._has_other_stacker():
+            return self.stacked_obs.reset(observations)
+        self._take_over_stacks()
+        return self._stack.step(observations, self._history, range(self.num_envs), {})
 
-    def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
+    def _has_other_stacker(self) -> bool:
+        """Whether the script has patched or replaced SB3's `StackedObservations`, which must then do the work."""
+        is_stock = type(self.stacked_obs) is sb3.StackedObservations and is_released(sb3.StackedObservations)
+        return not (is_stock and _STACKERS_METHODS.isdisjoint(vars(self.stacked_obs))) and self.n_offset == 1
+
+    def _take_over_stacks(self) -> None:
+        """A subclass written for SB3 may have replaced the current stacks, or have handed them out."""
+        if type(self) is not VecFrameStack and self.n_offset == 1:
+            parts = zip(sb3_parts(self).values(), self._history)
+            self._history = [
+                np.array(part.stacked_obs, ring.dtype, order="C").reshape(ring.shape) for part, ring in parts
+            ]
+            expose_stacks(self)
+
+    def _usual_step(
+        self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: list[Info]
+    ) -> VecEnvStepReturn | None:
         kernel, history = moments.kernel, self._history
         if not (kernel and type(self) is VecFrameStack and len(history) == 1) or "transform_step" in vars(self):
+            return None
+        if self._has_other_stacker():
             return None
         ring, first = history[0], self._stack.channels_order == "first"
         stacks = np.empty(ring.shape[1:], ring.dtype)
@@ -99,6 +125,10 @@ class VecFrameStack(Layer, sb3.VecFrameStack):
     def transform_step(self, step: StepBatch, env_ids: EnvIds) -> StepBatch:
         """Add the step's frames, and return the step with stacks in their place."""
         rows = ... if env_ids is all_envs(self.num_envs) else env_ids
+        if rows is ... and self._has_other_stacker():
+            stacks, infos = self.stacked_obs.update(step.observations, step.dones, step.infos)
+            return StepBatch(stacks, step.rewards, step.dones, infos)
+        self._take_over_stacks()
         if not (starts := np.asarray(step.dones).nonzero()[0].tolist()):
             return StepBatch(self._stack.step(step.observations, self._history, starts, {}, rows), *step[1:])
         with terminals_of(step) as terminals:

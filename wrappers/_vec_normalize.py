@@ -10,13 +10,16 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from vecenv import _stock as sb3
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import by_key, copy_of, put
 from vecenv._engine.snapshots import snapshot
-from vecenv._files import as_path
-from vecenv._installing import PROGRAM
+from vecenv._files import BadFileError, as_path
+from vecenv._gate.releases import is_released
+from vecenv._program import PROGRAM
+from vecenv._renamed import Unpickler
 from vecenv._types import Actions, EnvIds, EnvSelection, Info, Key, Observations, PathLike, StepBatch
 from vecenv.wrappers._kinds import KINDS, Kind
 from vecenv.wrappers._layer import Layer, all_envs, chain
@@ -86,7 +89,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
         )
         self.on_nonfinite = on_nonfinite
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if PROGRAM.installed and type(self) is VecNormalize:  # the program takes it for SB3's, and may pickle it so
             return files.NewNormalizer(VecNormalize), (), self.__getstate__()
         return super().__reduce_ex__(protocol)
@@ -137,13 +140,19 @@ class VecNormalize(Layer, sb3.VecNormalize):
             self._view.follow((observations, raw_terminals), (normalized, terminals), starts, rows)
         return StepBatch(normalized, rewards, dones, infos)
 
-    def _usual_step(self, observations: Any, rewards: Any, dones: Any, infos: list[Info]) -> Any:
+    def _usual_step(
+        self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: list[Info]
+    ) -> VecEnvStepReturn | None:
         kernel, state = moments.kernel, vars(self)
         usual = kernel and type(self) is VecNormalize and self.training and self.norm_obs and self.norm_reward
         if not usual or self._view or not _STEP_METHODS.isdisjoint(state):
             return None
         seen, returns = self.obs_rms, self.ret_rms
-        if not (type(seen) is type(returns) is RunningMeanStd and type(observations) is np.ndarray):
+        if not (
+            type(seen) is type(returns) is RunningMeanStd
+            and type(observations) is np.ndarray
+            and is_released(RunningMeanStd)
+        ):
             return None
         shape, n_envs = observations.shape, self.num_envs
         mean, var, normalized = np.empty(shape[1:]), np.empty(shape[1:]), np.empty(shape, _FLOAT32)
@@ -191,7 +200,7 @@ class VecNormalize(Layer, sb3.VecNormalize):
         return observations, rewards
 
     def _update_around_nonfinite(
-        self, observations: Observations, rewards: Any, rows: EnvSelection
+        self, observations: Observations, rewards: np.ndarray, rows: EnvSelection
     ) -> tuple[Observations, Any]:
         observations, rewards = copy_of(observations), None if rewards is None else rewards.copy()
         parts, statistics, env_ids = (
@@ -285,12 +294,19 @@ class VecNormalize(Layer, sb3.VecNormalize):
 
     @staticmethod
     def load(load_path: PathLike, venv: sb3.VecEnv) -> "VecNormalize":
-        """Wrap `venv` in the saved layer. No code in the file is run.
+        """Wrap `venv` in the saved layer. No code in the file is run, except in a program under `vecenv run`.
 
         :raises ValueError: if the file is damaged, or `venv` does not fit its statistics or is normalized already.
         """
         venv = as_vec_env(venv)
-        kind, state = files.read_normalizer(as_path(load_path))
+        try:
+            kind, state = files.read_normalizer(as_path(load_path))
+        except BadFileError:
+            if not PROGRAM.installed:
+                raise
+            with open(as_path(load_path), "rb") as file:  # the program has called SB3's method, which opens any pickle
+                saved = Unpickler(file).load()
+            kind, state = type(saved), {k: v for k, v in vars(saved).items() if k not in files.NOT_SAVED}
         if state.get("norm_obs") and is_normalized(venv):
             raise ValueError(
                 f"{load_path} would normalize observations twice, as venv is already normalized. Pass the environment "
@@ -332,9 +348,9 @@ def _what_to_normalize(venv: sb3.VecEnv) -> tuple[bool, list[str] | None]:
 
 
 def _commit(statistics: RunningMeanStd, batch: np.ndarray, updated: moments.Moments | None) -> None:
-    if updated and type(statistics) is RunningMeanStd:
+    if updated and type(statistics) is RunningMeanStd and is_released(RunningMeanStd):
         statistics.mean, statistics.var, statistics.count = updated
-    else:  # statistics of another class keep their own books
+    else:  # statistics of another class, or with a patch, keep their own books
         statistics.update(batch)
 
 

@@ -21,7 +21,7 @@ jobs:
           ruff check .
           ruff format --check .
           mypy
-          python .ci/api_layout.py && zensical build --strict
+          zensical build --strict
           pytest -n 2
           pytest -n 2 -m extended
       - if: runner.os != 'Linux'

@@ -11,7 +11,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._batches import stack, take
-from vecenv._engine import script_globals as settings
+from vecenv._engine import script_globals
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.description import Description
 from vecenv._engine.failures import Failure
@@ -189,7 +189,7 @@ class CollectorActor:
         if self._venv is None:
             self._state.prepare()
             self._state.register()
-            settings.apply(self._state.settings)
+            script_globals.apply(self._state.settings)
             REBUILDING.set(self._life > 0)
             venv = as_vec_env(cloudpickle.loads(self._venv_fn)(self._index))
             if not isinstance(venv, VecEnv):
@@ -197,7 +197,7 @@ class CollectorActor:
             self._venv = venv
         return self._venv
 
-    def _fetch(self, reference: Any) -> Any:
+    def _fetch(self, reference: object) -> Any:
         import ray
 
         try:
@@ -206,7 +206,7 @@ class CollectorActor:
             raise WorkerLost(f"was cut off from Ray's object store ({error!r})") from None
         return torch.load(io.BytesIO(packed), self._device, weights_only=False)
 
-    def _start(self, plan_reference: Any) -> _Gatherer:
+    def _start(self, plan_reference: object) -> _Gatherer:
         venv, plan = self._environments(), self._fetch(plan_reference)
         if plan.with_infos:  # for a learner, whose buffer holds images as SB3 transposes them
             venv = BaseAlgorithm._wrap_env(venv)  # noqa: SLF001
@@ -223,7 +223,7 @@ class CollectorActor:
         collector.policy_version = -1
         return collector
 
-    def _gather(self, version: int, exploration: Exploration, plan: Any, update: Any) -> Answer:
+    def _gather(self, version: int, exploration: Exploration, plan: object, update: object) -> Answer:
         collector = self._collector = self._collector or self._start(plan)
         statistics: dict[Any, Any] = all_statistics(unwrap_vec_normalize(collector.venv))
         if version != collector.policy_version:

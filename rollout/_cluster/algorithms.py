@@ -14,9 +14,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
+from vecenv._algorithms.classes import PPO, SAC
 from vecenv._algorithms.collection.rollout_loop import Step, collect
-from vecenv._algorithms.off_policy import SAC
-from vecenv._algorithms.on_policy import PPO
 from vecenv._batches import concatenate, map_arrays, stack, take
 from vecenv._engine.restarts import seed_for_life
 from vecenv._types import Observations, StepBatch
@@ -106,7 +105,7 @@ class _Distributed(BaseAlgorithm):
         self.close()
 
     @classmethod
-    def load(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def load(cls, *args: object, **kwargs: object) -> NoReturn:
         """Refuse, since an archive does not hold `venv_fn`."""
         raise TypeError(
             f"{cls.__name__} cannot be loaded. Play or train on one machine with the stock class or load_model. On a "
@@ -196,7 +195,7 @@ class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
         n_collectors: int,
         max_staleness: int | None = 1,
         collector_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(
             policy,
@@ -235,7 +234,7 @@ class DistributedOffPolicyMixin(_Distributed, ArrivalsMixin):
         fragment_length: int = 16,
         max_staleness: int | None = None,
         collector_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if fragment_length < 1:
             raise ValueError(f"fragment_length must be at least 1, not {fragment_length}.")

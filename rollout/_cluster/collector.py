@@ -101,7 +101,7 @@ class Collectors(FragmentSource):
             raise answer.error
         return answer
 
-    def _begin(self, plan: Plan, model: Any, normalizer: VecNormalize | None) -> None:
+    def _begin(self, plan: Plan, model: BaseAlgorithm, normalizer: VecNormalize | None) -> None:
         """:param model: says how to explore, each time a collector is asked."""
         self._model, self._normalizer = model, normalizer
         self._plan = self._session.ray.put(pack(plan))
@@ -109,7 +109,7 @@ class Collectors(FragmentSource):
         for each in self._actors:
             self._request(each)
 
-    def load_weights(self, weights: Any, version: int | None = None) -> None:
+    def load_weights(self, weights: object, version: int | None = None) -> None:
         """Publish a state dict or a policy, with the merged statistics. Each actor takes them with its next request."""
         self._check_open()
         version = self._next_version(version)
@@ -118,7 +118,7 @@ class Collectors(FragmentSource):
         self._publish(weights)
         self.policy_version = version
 
-    def _publish(self, weights: Any) -> None:
+    def _publish(self, weights: object) -> None:
         self._update = self._session.ray.put(pack((weights, all_statistics(self._normalizer))))
 
     def _launch(self, collector: _Collector) -> None:
@@ -234,7 +234,7 @@ class LearnersCollectors(Collectors):
     begun = False
     layouts = Collectors._layouts  # noqa: SLF001
 
-    def feed(self, model: Any, plan: Plan) -> None:
+    def feed(self, model: BaseAlgorithm, plan: Plan) -> None:
         """Start collecting for `model`, or publish its weights."""
         if self.begun:
             self.load_weights(model.policy.state_dict())

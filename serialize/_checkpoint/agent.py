@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import json
 import pickle
 import platform
 from collections.abc import Callable, Collection, Mapping
@@ -71,7 +72,7 @@ class Agent:
     #: "module:class" of the algorithm that trained it.
     algorithm_class: str | None = None
     environment: Description | None = None
-    #: `mean_return`, over that many `episodes` of "training" or "evaluation" (`source`).
+    #: `mean_return` and its `standard_error`, over that many `episodes` of "training" or "evaluation" (`source`).
     score: dict[str, Any] | None = None
     #: What `resumable_learn` needs besides, pickled.
     progress: bytes | None = None
@@ -179,7 +180,7 @@ def write_checkpoint(
     )
 
 
-def _stock_statistics(statistics: Any) -> Any:
+def _stock_statistics(statistics: RunningMeanStd | dict[str, RunningMeanStd]) -> object:
     if isinstance(statistics, dict):
         return {key: _stock_statistics(part) for key, part in statistics.items()}
     stock = RunningMeanStd()
@@ -230,6 +231,8 @@ def _agent_from(folder: Path, manifest: dict[str, Any], files: Mapping[str, Bina
                 )
             if score := manifest.get("score"):
                 agent.score = {"episodes": 0, "source": "training", **score, "mean_return": float(score["mean_return"])}
+                if score.get("standard_error") is not None:
+                    agent.score["standard_error"] = float(score["standard_error"])
             gives = pipeline.output_space
         except BadFileError:
             raise
@@ -251,6 +254,11 @@ def _agent_from(folder: Path, manifest: dict[str, Any], files: Mapping[str, Bina
 
 
 def _read_layer(folder: Path, entry: Entry, files: Mapping[str, BinaryIO]) -> Transform:
+    for key in entry.keys() & {"type", "name", "file", "subclass", "module", "key", "on_nonfinite"}:
+        if not isinstance(entry[key], str) and (key in ("type", "name", "file") or isinstance(entry[key], dict | list)):
+            raise ValueError(
+                f"the {key} of one of its layers is {json.dumps(entry[key]):.40}, where a text is expected"
+            )
     if int(entry.get("n_stack", 1)) * int(entry.get("n_offset", 1)) > _MAX_HISTORY:
         raise ValueError(f"its frame stack spans more than the limit of {_MAX_HISTORY:,} steps")
     if name := entry.get("file"):

@@ -1,12 +1,13 @@
 """The algorithms that a checkpoint can name."""
 
-import importlib
 import re
 from typing import Any
 
-_SB3 = ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")
-_CONTRIB = ("ARS", "CrossQ", "MaskablePPO", "QRDQN", "RecurrentPPO", "TQC", "TRPO")
-_CLASSES = {name.lower(): name for name in _SB3 + _CONTRIB}
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from vecenv._algorithms.table import ALGORITHMS, rows_of
+
+_CLASSES = {name.lower(): row for name, row in ALGORITHMS.items()}
 _ALIASES = {
     "ppo1": "ppo",
     "ppo2": "ppo",
@@ -18,11 +19,10 @@ _ALIASES = {
 
 def name_of(kind: type) -> str:
     """The name of the stock algorithm that `kind` is or extends."""
-    stock = [base for base in kind.__mro__ if base.__module__.startswith(("stable_baselines3.", "sb3_contrib."))]
-    return next((base for base in stock if base.__name__ in _CLASSES.values()), kind).__name__.lower()
+    return next((row.name for row in rows_of(kind)), kind.__name__).lower()
 
 
-def check_type(policy_type: str | type, saved: str, path: Any) -> None:
+def check_type(policy_type: str | type, saved: str, path: object) -> None:
     """Raise unless `policy_type` is "auto" or names the algorithm `saved`."""
     name = name_of(policy_type) if isinstance(policy_type, type) else re.sub("[-_ ]", "", str(policy_type).lower())
     name = _ALIASES.get(name, name)
@@ -33,18 +33,17 @@ def check_type(policy_type: str | type, saved: str, path: Any) -> None:
     raise ValueError(f'{path} holds a {saved} model, not {name}. Pass "{saved}" or "auto".')
 
 
-def class_of(name: str, path: Any) -> Any:
+def class_of(name: str, path: object) -> type[BaseAlgorithm]:
     """The stock class of that name."""
     if name not in _CLASSES:
         raise ValueError(f"{path} was trained by {name!r}, which is not a stock algorithm. Pass algorithm=YourClass.")
     try:
-        library = importlib.import_module("stable_baselines3" if _CLASSES[name] in _SB3 else "sb3_contrib")
-        return vars(library)[_CLASSES[name]]  # which `install` leaves alone
+        return _CLASSES[name].stock_class()
     except ModuleNotFoundError as error:
         raise missing_module(path, error) from error
 
 
-def missing_module(path: Any, error: ModuleNotFoundError) -> ModuleNotFoundError:
+def missing_module(path: object, error: ModuleNotFoundError) -> ModuleNotFoundError:
     """The error for a model whose code is not installed."""
     contrib = (error.name or "").startswith("sb3_contrib")
     remedy = "Run: pip install sb3-contrib" if contrib else "Install it, or put it on the import path."

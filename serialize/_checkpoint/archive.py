@@ -13,16 +13,18 @@ from functools import partial
 from typing import Any
 
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from vecenv._files import BadFileError, check_size, check_start, naming, parse_json
 from vecenv._renamed import Unpickler
+from vecenv._secrets import Secrets, secret_variables
 from vecenv.serialize._checkpoint.algorithms import missing_module
 from vecenv.serialize._checkpoint.folder import MANIFEST, MAX_MODEL_BYTES
 from vecenv.serialize._checkpoint.known_objects import ModelBuilder
-from vecenv.serialize._checkpoint.stored_code import pickle_of_code
+from vecenv.serialize._checkpoint.stored_code import StoredCode, pickle_without_secrets
 from vecenv.serialize._checkpoint.tensors import load_tensors, unpacked_size
 from vecenv.wrappers._statistics.files import StatisticsBuilder
-from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, names_in, parse
+from vecenv.wrappers._statistics.inert_pickle import MAX_BYTES, MAX_OPERATIONS, names_in, parse
 
 #: A member that marks the archive as part of a checkpoint. SB3 ignores it.
 MARK = "vecenv.txt"
@@ -30,9 +32,11 @@ SPACES = ("observation_space", "action_space")
 
 _PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 _MAX_MEMBERS = 50_000
+#: The latest episodes, of which `stats_window_size` may keep very many.
+_WINDOWS, _MAX_WINDOW_OPERATIONS = ("ep_info_buffer", "ep_success_buffer"), 4_000_000
 
 
-def is_pickled(value: Any) -> bool:
+def is_pickled(value: object) -> bool:
     """Whether an entry of `data` is a pickle rather than plain JSON."""
     return isinstance(value, dict) and ":serialized:" in value
 
@@ -44,7 +48,7 @@ def pickle_in(value: Any) -> bytes:
 
 def untrusted(path: object, what: str, instead: str) -> BadFileError:
     return BadFileError(
-        f"{path} would run code: {what}. If that is a class of yours, define or import it first. {instead} If you "
+        f"{path} would run code: {what}. If that is a class of yours, define or import it first. {instead}If you "
         "trust the file, pass trust_code=True, or --trust-code."
     )
 
@@ -120,7 +124,8 @@ class Archive:
             return value, []
         builder = ModelBuilder(len(self.content))
         try:
-            return builder.build(parse(pickle_in(value))), list(dict.fromkeys(builder.refused))
+            limit = _MAX_WINDOW_OPERATIONS if key in _WINDOWS else MAX_OPERATIONS
+            return builder.build(parse(pickle_in(value), limit)), list(dict.fromkeys(builder.refused))
         except ModuleNotFoundError as error:
             raise missing_module(self.path, error) from error
         except ValueError as error:
@@ -138,7 +143,7 @@ class Archive:
         if needed and not self.trust_code:
             what = "; ".join(f"its {key:.100} holds {', '.join(names[:20])}" for key, names in needed.items())
             stand_ins = ", ".join(f"{key!r:.100}: ..." for key in needed)
-            raise untrusted(self.path, what, f"Or supply it yourself: custom_objects={{{stand_ins}}}.")
+            raise untrusted(self.path, what, f"Or supply it yourself: custom_objects={{{stand_ins}}}. ")
         return found | {key: self._unpickle(key) for key in needed}
 
     def _unpickle(self, key: str) -> Any:
@@ -159,18 +164,27 @@ class Archive:
                 raise ValueError(f"its {key} cannot be unpickled by this Python ({error!r})") from error
 
 
-def archive_of(model: Any) -> bytes:
-    """Return what `model.save` writes, less the script's settings that the code in it does not read."""
+def archive_of(model: BaseAlgorithm) -> bytes:
+    """Return what `model.save` writes, less the script's secrets. Raise if an attribute would not load."""
     model.save(stream := io.BytesIO())
+    variables = secret_variables()
     with zipfile.ZipFile(stream) as archive:
-        data = json.loads(archive.read("data"))
-        pickles = {key: pickle_of_code(vars(model).get(key)) for key, value in data.items() if is_pickled(value)}
-        if not any(pickles.values()):
-            return stream.getvalue()
-        for key, pickled in pickles.items():
-            if pickled:
-                data[key][":serialized:"] = base64.b64encode(pickled).decode()
-        return zipped({name: archive.read(name) for name in archive.namelist()} | {"data": json.dumps(data).encode()})
+        members = {name: archive.read(name) for name in archive.namelist()}
+    data = json.loads(members["data"])
+    for key, entry in data.items():
+        value, stored = vars(model).get(key), pickle_in(entry) if is_pickled(entry) else json.dumps(entry).encode()
+        stand_ins = StoredCode(value).stand_ins() if is_pickled(entry) else {}
+        has_secret = any(text.encode(errors="replace") in stored for _, text in variables) and key != "tensorboard_log"
+        if stand_ins or has_secret:
+            stored = pickle_without_secrets(value, stand_ins, Secrets(variables))
+        if stand_ins or has_secret or is_pickled(entry):
+            # SB3 adds the text of each attribute for people to read, which would show the secrets once more.
+            readable = {name: entry[name] for name in (":type:", "__module__") if is_pickled(entry) and name in entry}
+            data[key] = {**readable, ":serialized:": base64.b64encode(stored).decode()}
+        if key in _WINDOWS and len(stored) > _MAX_WINDOW_OPERATIONS:
+            with naming(f"Nothing was saved. Lower stats_window_size, since {key}"):
+                parse(stored, _MAX_WINDOW_OPERATIONS)
+    return zipped(members | {"data": json.dumps(data, indent=4).encode()})
 
 
 def zipped(members: dict[str, bytes]) -> bytes:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, ClassVar
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
@@ -91,6 +92,9 @@ class SaveBestCheckpoint(BaseCallback):
     :param ignore_layers: as for `save_stable_model`, as is `record_kwargs`.
     """
 
+    _SAVED_AS: ClassVar[dict[str, str | None]] = {"_returns": None}
+    _returns: Sequence[float] = ()
+
     def __init__(
         self, save_path: PathLike, *, ignore_layers: Sequence[IgnoredLayer] = (), record_kwargs: Collection[str] = ()
     ) -> None:
@@ -108,6 +112,13 @@ class SaveBestCheckpoint(BaseCallback):
     def _init_callback(self) -> None:
         evaluator = self._evaluator()
         check_writable(self.save_path, [MODEL])
+
+        def hear_of_step(variables: dict[str, Any], others: dict[str, Any]) -> None:
+            """`EvalCallback` keeps no single returns, but shows this method the variables of `evaluate_policy`."""
+            self._returns = variables.get("episode_rewards", [])
+            type(evaluator)._log_success_callback(evaluator, variables, others)  # noqa: SLF001
+
+        vars(evaluator)["_log_success_callback"] = hear_of_step
         # A new model's evaluator keeps its own count, by which other callbacks decide when to stop.
         trained_before = self.model.num_timesteps or vars(self.model).get("_n_updates")
         if trained_before and (saved := self._saved_score()) is not None:
@@ -133,7 +144,9 @@ class SaveBestCheckpoint(BaseCallback):
         if saved is not None and saved >= evaluator.last_mean_reward:
             return True
         agent = agent_of(self.save_path, self.model, None, self.ignore_layers, self.record_kwargs)
-        agent.score = score(evaluator.last_mean_reward, evaluator.n_eval_episodes, "evaluation")
+        agent.score = score(self._returns or [evaluator.last_mean_reward], "evaluation")
+        if agent.score:  # a subclass may score in a way of its own
+            agent.score |= {"mean_return": float(evaluator.last_mean_reward), "episodes": evaluator.n_eval_episodes}
         if saved is None and (self.save_path / MANIFEST).exists():
             _copy_aside(self.save_path)
         write_agent(self.save_path, agent, self.model, with_buffer=None)

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from vecenv import _stock as sb3
+from vecenv._engine.attributes import attributes_of
 from vecenv._engine.description import Description, WrapperEntry, describe, is_optional
 from vecenv._errors import warn
 from vecenv._renamed import current_module
@@ -24,7 +25,9 @@ def description_of(venv: sb3.VecEnv | None) -> Description | None:
     """Describe the first environment, if that is known without asking a worker."""
     backend = chain(venv)[0] if venv else None
     if isinstance(backend, sb3.DummyVecEnv):
-        return describe(backend.envs[0])
+        found, earlier = describe(backend.envs[0]), vars(backend).get("_description", {}).get("attributes", {})
+        found["attributes"] = earlier | attributes_of(backend.envs[0], in_use=True)
+        return found
     return vars(backend).get("_description") if backend else None
 
 
@@ -41,6 +44,8 @@ def checked(entry: Any) -> Description | None:
     found: Description = {"id": entry["id"], "module": entry["module"], "kwargs": kwargs, "wrappers": wrappers}
     if "arguments" in entry:
         found["arguments"] = dict(entry["arguments"])
+    if "attributes" in entry:
+        found["attributes"] = dict(entry["attributes"])
     if "engine" in entry:
         found["engine"] = {**entry["engine"], "name": str(entry["engine"]["name"])}
     elif entry["id"] and entry["module"] is None and (kwargs or entry["id"] not in gym.registry):

@@ -1,8 +1,11 @@
 """What a saved model or buffer may hold that is built without running any code from the file."""
 
+import argparse
+import dataclasses
 import functools
 import importlib
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +20,9 @@ from stable_baselines3.her.goal_selection_strategy import GoalSelectionStrategy
 
 from vecenv._algorithms.frame_buffer import FrameArray
 from vecenv._algorithms.frame_store import FrameStore
-from vecenv._state.modules import package_of
+from vecenv._modules import is_own, package_of
 from vecenv.serialize._checkpoint.tensors import load_tensors
-from vecenv.wrappers._statistics.classes import find_subclass
+from vecenv.wrappers._statistics.classes import find_own_class, find_subclass
 from vecenv.wrappers._statistics.files import StatisticsBuilder
 from vecenv.wrappers._statistics.inert_pickle import Node, NotAllowedError
 
@@ -40,6 +43,7 @@ _OF_TORCH = ("torch.nn.modules.", "torch.optim.")
 _BY_VALUE: dict[str, Callable[..., object]] = {
     f"{kind.__module__}.{kind.__name__}": kind for kind in (TrainFreq, TrainFrequencyUnit, GoalSelectionStrategy)
 }
+_NAMESPACES = {(kind.__module__, kind.__name__): kind for kind in (argparse.Namespace, types.SimpleNamespace)}
 _FUNCTIONS_BY_VALUE = ("_make_function", "_make_skel_func", "_builtin_type")
 _NUMBER_TYPES = {kind.__name__: kind for kind in map(type, (np.zeros((), code)[()] for code in "?bBhHiIlLqQefd"))}
 
@@ -51,14 +55,14 @@ class ModelBuilder(StatisticsBuilder):
         super().__init__(file_size)
         self.refused: list[str] = []
 
-    def build_other(self, node: Node) -> Any:
+    def build_other(self, node: Node) -> object:
         try:
             return self.build_known(node)
         except NotAllowedError:
             self.refused.append(_in_words(node))
             return None
 
-    def build_known(self, node: Node) -> Any:
+    def build_known(self, node: Node) -> object:
         module, name = node.class_name
         if package_of(module) == "sb3_contrib":
             importlib.import_module("sb3_contrib")
@@ -84,6 +88,9 @@ class ModelBuilder(StatisticsBuilder):
                 if not self.refused:
                     getattr(instance, "__setstate__", vars(instance).update)(state)
                 return instance
+        if kind := _schedule_or_settings(node):
+            vars(instance := kind.__new__(kind)).update(self.build(node.state or {}))
+            return instance
         return super().build_other(node)
 
     def _tensor(self, node: Node) -> torch.Tensor:
@@ -112,6 +119,19 @@ class ModelBuilder(StatisticsBuilder):
                 end, end_fraction, start = map(float, values)  # a closure has its variables in alphabetical order
                 return utils.LinearSchedule(start, end, end_fraction)
         return _refuse(node)
+
+
+def _schedule_or_settings(node: Node) -> Any:
+    """The class of an instance, if the running program has it, and it is a schedule or holds nothing but settings."""
+    module, name = node.class_name
+    if node.args or not isinstance(node.state or {}, dict):
+        return None
+    kind: Any = _NAMESPACES.get((module, name)) or (package_of(module) != "builtins" and find_own_class(module, name))
+    is_plain = kind and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__) and kind.__dictoffset__
+    is_wanted = is_plain and (
+        not is_own(kind) or dataclasses.is_dataclass(kind) or any("__call__" in vars(each) for each in kind.__mro__)
+    )
+    return kind if is_wanted and not hasattr(kind, "__del__") else None
 
 
 def _refuse(node: Node) -> Any:

@@ -70,7 +70,7 @@ def with_sb3s_layers(space: spaces.Space, action_space: spaces.Space) -> list[sb
     return chain(BaseAlgorithm._wrap_env(SpacesOnly(space, action_space)))[1:]  # noqa: SLF001
 
 
-def training_chain(model: Any, given: sb3.VecEnv | None) -> list[Any]:
+def training_chain(model: BaseAlgorithm, given: sb3.VecEnv | None) -> list[Any]:
     """Return the backend and layers that feed `model`: those of its own environment, or else of `given`."""
     members = chain(model.get_env()) if isinstance(model, BaseAlgorithm) else []
     if given is not None and not isinstance(given, sb3.VecEnv):

@@ -12,8 +12,8 @@ from vecenv._algorithms.episode_ends import has_independent_rows
 from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer
 from vecenv._batches import by_key, map_arrays
 from vecenv._files import BadFileError, check_start, naming
+from vecenv._modules import package_of
 from vecenv._renamed import Unpickler
-from vecenv._state.modules import package_of
 from vecenv.serialize._checkpoint.archive import SPACES, untrusted
 from vecenv.serialize._checkpoint.known_objects import ModelBuilder
 from vecenv.serialize._checkpoint.pieces import Pieces
@@ -77,7 +77,7 @@ class _Writer(pickle.Pickler):
         self._parts.update({id(part): part for part in parts})
         return np.zeros, (array.shape, array.dtype), None, None, zip(places, parts)
 
-    def persistent_id(self, part: Any) -> Any:
+    def persistent_id(self, part: Any) -> object:
         if not (self._pieces and id(part) in self._parts and part.nbytes >= _PIECE_BYTES[0] // 2):
             return None
         return self._pieces.put(part.data.cast("B")), part.dtype.str, part.shape
@@ -88,7 +88,7 @@ def write(buffer: Any, file: BinaryIO, pieces: Pieces | None = None) -> None:
     _Writer(buffer, file, pieces).dump(buffer)
 
 
-def filled_bytes(buffer: Any) -> float:
+def filled_bytes(buffer: ReplayBuffer) -> float:
     """About what saving it takes. Infinite for a buffer whose observations are not in SB3's arrays."""
     parts = by_key(vars(buffer).get("observations")).values()
     return 2 * sum(part[: buffer.size()].nbytes if isinstance(part, np.ndarray) else np.inf for part in parts)
@@ -104,7 +104,7 @@ class _BufferBuilder(ModelBuilder):
     def cost_of(self, value: Any, built: object) -> int:
         return 0 if isinstance(value, Node) and value.name in ("zeros", "pad") else super().cost_of(value, built)
 
-    def build_known(self, node: Node) -> Any:
+    def build_known(self, node: Node) -> object:
         arguments: Any = node.args
         if arguments is None or package_of(node.module) != "numpy":
             return super().build_known(node)
@@ -131,6 +131,13 @@ def _piece(pieces: Any, name: str, dtype: str, shape: tuple[int, ...]) -> np.nda
 
 def read(path: Path, file: BinaryIO, pieces: Pieces | None, trust_code: bool) -> ReplayBuffer:
     """Read a buffer that vecenv or SB3 wrote."""
+    try:
+        return _read(path, file, pieces, trust_code)
+    except BadFileError as error:
+        raise BadFileError(f"{error} To go on without this buffer, pass replay_buffer=False.") from error
+
+
+def _read(path: Path, file: BinaryIO, pieces: Pieces | None, trust_code: bool) -> ReplayBuffer:
     with naming(path):
         check_start(start := file.read(2**12))
         # Only HER stores an object for each step.
@@ -146,7 +153,7 @@ def read(path: Path, file: BinaryIO, pieces: Pieces | None, trust_code: bool) ->
                     raise
                 builder.refused.append(str(error))
         if builder.refused and not trust_code:
-            raise untrusted(path, ", ".join(dict.fromkeys(builder.refused)), "Or pass replay_buffer=False.")
+            raise untrusted(path, ", ".join(dict.fromkeys(builder.refused)), "")
         if builder.refused:
             buffer = _unpickle(file, pieces)
         if not isinstance(buffer, BaseBuffer):
@@ -165,9 +172,7 @@ def _unpickle(file: BinaryIO, pieces: Pieces | None) -> object:
     except (BadFileError, FileNotFoundError):
         raise
     except Exception as error:
-        raise ValueError(
-            f"it cannot be unpickled here ({error!r}). Install what it was saved with, or pass replay_buffer=False"
-        ) from error
+        raise ValueError(f"it cannot be unpickled here ({error!r}). Install what it was saved with") from error
 
 
 def _pad_lazily(used: np.ndarray, widths: list[tuple[int, int]]) -> np.ndarray:
@@ -177,7 +182,7 @@ def _pad_lazily(used: np.ndarray, widths: list[tuple[int, int]]) -> np.ndarray:
     return whole
 
 
-def _dtypes(buffer: Any) -> list[object]:
+def _dtypes(buffer: ReplayBuffer) -> list[object]:
     return [getattr(part, "dtype", None) for part in by_key(vars(buffer).get("observations")).values()]
 
 

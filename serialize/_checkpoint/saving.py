@@ -4,15 +4,18 @@ import weakref
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from vecenv._algorithms.classes import is_public_class
+from vecenv._algorithms.table import ALGORITHMS
 from vecenv._engine.description import class_name
 from vecenv._files import as_path
+from vecenv._modules import Owner, owner_of
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import environments, replay_buffers
 from vecenv.serialize._checkpoint.agent import Agent, write_checkpoint
@@ -105,19 +108,20 @@ def agent_of(
     agent.wrapper_statistics = merged_statistics(members[0]) if not is_layer(members[0]) else None
     agent.withhold_texts(recorded)
     returns = [episode["r"] for episode in model.ep_info_buffer or () if "r" in episode]
-    agent.score = score(np.mean(returns), len(returns), "training") if returns else None
+    agent.score = score(returns, "training")
     return agent
 
 
-def score(mean_return: Any, episodes: int, source: str) -> dict[str, Any] | None:
-    """The manifest's entry, if JSON can hold it."""
-    entry = {"mean_return": float(mean_return), "episodes": episodes, "source": source}
-    return entry if np.isfinite(mean_return) else None
+def score(returns: Sequence[float], source: str) -> dict[str, object] | None:
+    """The manifest's entry, if JSON can hold it. One episode has no standard error."""
+    if not (len(returns) and np.isfinite(returns).all()):
+        return None
+    error = float(np.std(returns, ddof=1, dtype=float) / len(returns) ** 0.5) if len(returns) > 1 else None
+    return {"mean_return": float(np.mean(returns)), "standard_error": error, "episodes": len(returns), "source": source}
 
 
 def _public_name(kind: type) -> str:
     """vecenv's own classes are named by where they are exported, since the modules beneath may move."""
-    if kind.__module__ == "vecenv._algorithms.contrib":
+    if is_public_class(kind) and ALGORITHMS[kind.__name__].public_module == "vecenv.contrib":
         return f"vecenv.contrib:{kind.__name__}"
-    ours = kind.__module__.startswith(("vecenv.rollout.", "vecenv._algorithms."))
-    return f"vecenv.rollout:{kind.__name__}" if ours else class_name(kind)
+    return f"vecenv.rollout:{kind.__name__}" if owner_of(kind) is Owner.VECENV else class_name(kind)

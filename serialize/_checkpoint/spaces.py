@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 _MAX_ELEMENTS = 2**25
 
 
-def _bound_to_json(bound: np.ndarray) -> Any:
+def _bound_to_json(bound: np.ndarray) -> object:
     """One number if all are alike, and for a large bound only what varies. JSON has no infinity, so that is text."""
     compact = bound
     for axis in range(bound.ndim):
@@ -24,7 +24,7 @@ def _bound_to_json(bound: np.ndarray) -> Any:
     )
 
 
-def _bound_from_json(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _bound_from_json(value: object, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if isinstance(value, dict):
         return np.full(shape, np.array(value["values"], dtype).reshape(value["shape"]))
     return np.array(value, dtype).reshape(shape) if isinstance(value, list) else np.full(shape, np.array(value, dtype))
@@ -93,7 +93,7 @@ def space_from_json(entry: dict[str, Any]) -> spaces.Space:
             raise ValueError(f"it has a space of dtype {dtype}")
         low, high = (_bound_from_json(entry[end], shape, dtype) for end in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
-    options: Any = {"dtype": np.dtype(entry["dtype"]).type} if "dtype" in entry else {}
+    options: dict[str, Any] = {"dtype": np.dtype(entry["dtype"]).type} if "dtype" in entry else {}
     if kind == "Discrete":
         return spaces.Discrete(entry["n"], start=entry["start"], **options)
     if kind == "MultiDiscrete":
@@ -109,7 +109,7 @@ def space_from_json(entry: dict[str, Any]) -> spaces.Space:
     raise ValueError(f"it has a space of the unknown type {kind!r}")
 
 
-def shape_of(space: spaces.Space) -> Any:
+def shape_of(space: spaces.Space) -> object:
     """What two spaces must share for a network to take both."""
     if isinstance(space, spaces.Dict):
         return {key: shape_of(part) for key, part in space.spaces.items()}

@@ -8,9 +8,9 @@ from typing import Any
 
 from vecenv._engine.compatibility import is_known_task
 from vecenv._engine.description import Description, arguments_from, plain_arguments
+from vecenv._modules import Owner, owner_of
 from vecenv._state.tasks import is_name
 
-_LIBRARIES = ("gymnasium.", "ale_py.", "stable_baselines3.", "vecenv.")
 # Each guess at a withheld text then takes a few milliseconds.
 _ITERATIONS = 10_000
 
@@ -38,7 +38,7 @@ def matches(recorded: Any, value: object) -> bool:
 
 def _has_text(value: object) -> bool:
     if isinstance(value, dict):
-        if value.keys() & {"$float", "$array"}:
+        if value.keys() & {"$float", "$array", "$missing"}:
             return False
         return not all(key == "$tuple" or is_name(key) for key in value) or any(map(_has_text, value.values()))
     return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str)
@@ -59,16 +59,18 @@ def withheld(description: Description | None, recorded: Collection[str]) -> Desc
         raise TypeError(f"record_kwargs is a list of names, such as [{recorded!r}].")
     if description is None:
         return None
-    found = description.copy()
-    known = str(found["module"] or found.get("entry_point")).startswith(_LIBRARIES) or is_known_task(found["id"])
+    found, kept = description.copy(), [*recorded, *description.get("defaults", ())]
+    libraries = (Owner.KNOWN_LIBRARY, Owner.SB3, Owner.VECENV)
+    known = owner_of(str(found["module"] or found.get("entry_point"))) in libraries or is_known_task(found["id"])
     if not (known or "engine" in found):
-        kept = [*recorded, *found.get("defaults", ())]
         found["kwargs"] = _withheld(found["kwargs"], kept)
-    if "arguments" in found and not str(found.get("entry_point")).startswith(_LIBRARIES):
-        found["arguments"] = _withheld(found["arguments"], [*recorded, *found.get("defaults", ())])
+    if "arguments" in found and owner_of(str(found.get("entry_point"))) not in libraries:
+        found["arguments"] = _withheld(found["arguments"], kept)
+    if "attributes" in found:
+        found["attributes"] = _withheld(found["attributes"], kept)
     found["wrappers"] = [entry.copy() for entry in found["wrappers"]]
     for entry in found["wrappers"]:
-        if not entry["name"].startswith(_LIBRARIES):
+        if owner_of(entry["name"]) not in libraries:
             entry["kwargs"] = _withheld(entry["kwargs"], [*recorded, *entry.get("defaults", ())])
     return found
 

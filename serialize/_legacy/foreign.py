@@ -144,7 +144,7 @@ def _stack_between(frame: spaces.Space, takes: spaces.Space, action_space: space
     return n_stack if outer.observation_space == takes else None
 
 
-def _unstack(space: Any, n_stack: int) -> spaces.Space:
+def _unstack(space: spaces.Space, n_stack: int) -> spaces.Space:
     """The space of one frame. Images are taken to have had their channels last, as Gymnasium's do."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _unstack(part, n_stack)) for key, part in space.spaces.items()])

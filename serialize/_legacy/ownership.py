@@ -48,12 +48,31 @@ def vetted(archive: Archive, found: Normalize, notes: list[str]) -> Normalize | 
     if recorded and not normalized and data.get("_last_obs"):
         notes.append(f"It was trained without VecNormalize, so {found.source} is another model's, and is not used.")
         return None
+    if normalized and _went_on_without(found, archive):
+        raise ValueError(
+            f"{found.source} lies beside {name}, but that model seems to have been trained on without them. {_REMEDY}"
+        )
     if not recorded and not _explains(found, archive):
         raise ValueError(
             f"{found.source} lies beside {name}, but does not turn that model's last raw observations into those "
             f"that it was given, so it may be another model's. {_REMEDY}"
         )
     return found
+
+
+def _went_on_without(normalizer: Normalize, archive: Archive) -> bool:
+    """An on-policy model keeps the raw observations of a run under VecNormalize, even if a later one had none."""
+    raw, given = (by_key(archive.array(key)) for key in ("_last_original_obs", "_last_obs"))
+    steps, at_start = (archive.data.get(key) for key in ("num_timesteps", "_num_timesteps_at_start"))
+    for key, statistics in normalizer.statistics.items():
+        if all(isinstance(each.get(key), np.ndarray) for each in (raw, given)):
+            is_unclipped = given[key].dtype.kind == "f" and abs(given[key]).max() > 1.001 * normalizer.state["clip_obs"]
+            if len(raw[key]) != len(given[key]) or is_unclipped:
+                return True
+            if type(steps) is type(at_start) is int and normalizer.state["training"]:
+                ended_before = abs(statistics.count - at_start) <= at_start / 100 < (steps - at_start) / 2
+                return ended_before or 1 <= statistics.count < (steps - at_start) / 2
+    return False
 
 
 def _explains(normalizer: Normalize, archive: Archive) -> bool:

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3 import A2C, PPO, SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._files import naming
-from vecenv._stock import A2C, PPO, SAC
 from vecenv.serialize._checkpoint.archive import Archive, archive_of, is_pickled, pickle_in
 from vecenv.serialize._checkpoint.spaces import SpacesOnly
 from vecenv.wrappers._statistics.files import StatisticsBuilder
@@ -85,7 +87,7 @@ def _from_zip(archive: Archive) -> tuple[dict[str, Any], Any]:
         raise ValueError("its member 'parameters' is damaged") from error
 
 
-def _sb2_model(settings: dict[str, Any], weights: Any) -> Any:
+def _sb2_model(settings: dict[str, Any], weights: Any) -> BaseAlgorithm:
     algorithm = next((name for key, name in _SB2_ALGORITHMS.items() if key in settings), "an unknown algorithm")
     policy = (
         str(settings["policy"])
@@ -136,7 +138,7 @@ def _layers(weights: dict[str, np.ndarray], pattern: str, parts: tuple[str, str]
     return [(weights[prefix + parts[0]], weights[prefix + parts[1]]) for prefix in prefixes]
 
 
-def _baselines_model(weights: dict[str, Any], venv: Any, notes: list[str]) -> Any:
+def _baselines_model(weights: dict[str, Any], venv: VecEnv, notes: list[str]) -> BaseAlgorithm:
     scopes = sorted({name.partition("/")[0] for name in weights if "/" in name})
     weights = {
         name.removeprefix("ppo2_model/").removesuffix(":0"): array
@@ -181,7 +183,7 @@ def _fill(modules: Any, layers: list[Dense]) -> None:
         linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": torch.tensor(bias)})
 
 
-def _new_model(kind: Any, venv: SpacesOnly, weights: list[Dense], **kwargs: Any) -> Any:
+def _new_model(kind: type, venv: SpacesOnly, weights: list[Dense], **kwargs: object) -> Any:
     # Sizes come from the file, so check that they chain up before allocating by them.
     for (_, bias), (following, _) in itertools.pairwise(weights):
         assert len(bias) == len(following)
@@ -204,7 +206,7 @@ def _actor_critic(
     return model
 
 
-def _soft_actor(venv: SpacesOnly, weights: Any, activation: type) -> Any:
+def _soft_actor(venv: SpacesOnly, weights: Any, activation: type) -> BaseAlgorithm:
     if isinstance(weights, dict):
         weights = {name.removeprefix("model/pi/").removesuffix(":0"): array for name, array in weights.items()}
         heads = [(weights[f"{name}/kernel"], weights[f"{name}/bias"]) for name in ("dense", "dense_1")]

@@ -56,7 +56,7 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     yaml = require("yaml", "zoo", f"Reading {path}")
     data = read_bytes(path, _MAX_BYTES)
 
-    def untagged(loader: Any, tag: str, node: Any) -> Any:
+    def untagged(loader: Any, tag: str, node: Any) -> object:
         if isinstance(node, yaml.MappingNode):
             return loader.construct_mapping(node, deep=True)
         if not isinstance(node, yaml.SequenceNode):
@@ -82,14 +82,14 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _wrapper_names(value: Any) -> list[str]:
+def _wrapper_names(value: object) -> list[str]:
     entries = value if isinstance(value, list) else [value] if value else []
     return [
         name for entry in entries for name in (entry if isinstance(entry, dict) else [entry]) if isinstance(name, str)
     ]
 
 
-def _normalize(value: Any) -> dict[str, Any] | bool | None:
+def _normalize(value: object) -> dict[str, Any] | bool | None:
     if isinstance(value, str):  # the zoo passes this to eval
         try:
             node = ast.parse(re.sub(_INFINITY, "1e999", value.strip()), mode="eval").body

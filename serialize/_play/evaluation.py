@@ -44,7 +44,8 @@ def make_eval_env(
     :param venv: the bare environment. The default is one like that of training, whose scores are those that training's
         `Monitor` would log. If training was seeded, so is this, with another seed.
     :param n_envs: how many such environments to build. Several play their episodes sooner.
-    :param env_kwargs: arguments for them, in the place of those of training. "Wrapper.name" is one of a saved wrapper.
+    :param env_kwargs: arguments for them, in the place of those of training. "Wrapper.name" is one of a saved wrapper,
+        and ".name" an attribute.
     :param statistics: for a saved agent, the statistics file to use, or False for none.
     :param ignore_layers: as for `load_policy`.
     :param trust_code: import the modules that a saved agent names for its environment and wrappers.
@@ -79,7 +80,7 @@ def make_eval_env(
         if environment and "engine" in environment:
             layered = build_engine(environment, name, n_envs, env_kwargs or {})
         elif recipe:
-            layered = DummyVecEnv([partial(env_from_recipe, recipe, env_kwargs or {})] * n_envs)
+            layered = DummyVecEnv([partial(env_from_recipe, recipe, environment, env_kwargs or {})] * n_envs)
         else:
             layered = DummyVecEnv([partial(build_env, environment, name, env_kwargs or {}, trust_code)] * n_envs)
         if isinstance(seed, Integral):

@@ -1,7 +1,6 @@
 """Loading: to play, to train on, or the statistics alone."""
 
 import dataclasses
-import importlib
 import inspect
 import weakref
 from collections.abc import Sequence
@@ -15,15 +14,15 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv import _stock as sb3
-from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.classes import public_class
 from vecenv._algorithms.episode_ends import end_episodes
 from vecenv._algorithms.fast_paths import require_fused_extra
+from vecenv._algorithms.table import rows_of
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.native.vec_env import as_vec_env
 from vecenv._engine.restarts import seed_for_life
 from vecenv._errors import warn
 from vecenv._files import as_path
-from vecenv._installing import PROGRAM
 from vecenv._nested import leaves
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import algorithms, environments, replay_buffers
@@ -34,7 +33,7 @@ from vecenv.serialize._checkpoint.saving import folders_of_buffer
 from vecenv.serialize._checkpoint.spaces import shape_of
 from vecenv.serialize._legacy import discovery
 from vecenv.serialize._legacy.foreign import read_settings
-from vecenv.serialize._play import overrides as settings
+from vecenv.serialize._play import overrides
 from vecenv.serialize._play.normalize_policy import NormalizePolicy, policy_of
 from vecenv.serialize._play.pipeline import for_training
 from vecenv.serialize._play.reading import Statistics, read_agent
@@ -115,7 +114,7 @@ def load_model(
     """
     venv = vectorized(venv)
     supplied = dict(kwargs.pop("custom_objects", None) or {})
-    options = {name: kwargs.pop(name) for name in settings.OF_LOAD if name in kwargs}
+    options = {name: kwargs.pop(name) for name in overrides.OF_LOAD if name in kwargs}
     agent = read_agent(path, venv, statistics, replay_buffer is not False, supplied, ignore_layers, trust_code)
     if not agent.trainable:
         raise ValueError(f"{path} is from {agent.layout}, which can be played but not trained on. Use load_policy.")
@@ -125,18 +124,16 @@ def load_model(
         raise ValueError(f"The replay buffer in {path} is of an earlier save. Pass replay_buffer=True or False.")
     kind = algorithm or _saved_class(agent, path, trust_code)
     algorithms.check_type(kind, agent.algorithm, path)
-    changed = supplied | settings.check_settings(kind, agent.archive, kwargs)
+    changed = supplied | overrides.check_settings(kind, agent.archive, kwargs)
     # SB3 needs the saved one to set the model up.
     ent_coef = changed.pop("ent_coef", None) if "target_entropy" in agent.archive.data else None
-    agent.archive.custom_objects = changed
+    agent.archive.custom_objects = {"tensorboard_log": None} | changed  # a file does not say where anything is written
     values, members = attributes_from(agent.archive)
-    settings.prepare(
+    overrides.prepare(
         values := values | {k: v for k, v in changed.items() if k not in values and k not in supplied}, changed
     )
     if fused:
         kind, options = _fused(kind, options)
-    elif PROGRAM.installed:
-        kind = _ours(kind)
 
     agent.fit_to(venv, frozen=False)
     for normalizer in agent.pipeline.normalizers:
@@ -154,7 +151,7 @@ def load_model(
     model = load_as(kind, values, members, env=layered, **options)
 
     if ent_coef is not None:
-        settings.set_entropy_coefficient(model, ent_coef)
+        overrides.set_entropy_coefficient(model, ent_coef)
     seed = seed if model.seed is None else model.seed
     if seed is not None and model.num_timesteps and "seed" not in changed:
         layered.seed(seed_for_life(abs(seed), model.num_timesteps, 0))
@@ -172,18 +169,17 @@ def _images_in(space: gym.Space) -> list[bool]:
     return [is_image_space(part) for part in leaves(space).values()]
 
 
-def _ours(kind: Any) -> Any:
+def _ours(kind: type[BaseAlgorithm]) -> type[BaseAlgorithm]:
     """vecenv's class in the place of a library's."""
-    home = importlib.import_module("vecenv.contrib" if kind.__module__.startswith("sb3_contrib.") else "vecenv")
-    return ours if kind in (ours := getattr(home, kind.__name__, kind)).__bases__ else kind
+    return next((public_class(row.name) for row in rows_of(kind) if row.stock_class() is kind), kind)
 
 
-def _fused(kind: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _fused(kind: type, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the class to load as, and the arguments of its `load`."""
     require_fused_extra()
-    if issubclass(kind := _ours(kind), LeanAlgorithm):
+    if hasattr(kind, "_fast") or hasattr(kind := _ours(kind), "_fast"):
         return kind, {**kwargs, "fused": True}
-    warn(f"This {kind.__name__} takes the default path despite fused=True, because it is not built on vecenv's class.")
+    warn(f"This {kind.__name__} takes the lean path despite fused=True, because it is not built on vecenv's class.")
     return kind, kwargs
 
 

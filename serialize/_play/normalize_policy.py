@@ -98,9 +98,9 @@ class NormalizePolicy:
         self,
         observation: Observations,
         state: RecurrentState = None,
-        episode_start: Any = None,
+        episode_start: object = None,
         deterministic: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> tuple[np.ndarray, RecurrentState]:
         """Return the action for one observation or a batch, and the state to pass to the next call.
 
@@ -130,7 +130,7 @@ class NormalizePolicy:
         return actions, heads.StateWithCritic.of(whole, critic) if critic else whole or None
 
     def get_distribution(
-        self, observation: Observations, state: RecurrentState = None, episode_start: Any = None, **kwargs: Any
+        self, observation: Observations, state: RecurrentState = None, episode_start: object = None, **kwargs: object
     ) -> Distribution:
         """Return SB3's distribution of the actions, as a batch. The arguments are those of `predict`.
 
@@ -144,7 +144,7 @@ class NormalizePolicy:
         return heads.distribution(self._network, observation, state, episode_start, **kwargs)
 
     def predict_values(
-        self, observation: Observations, state: RecurrentState = None, episode_start: Any = None
+        self, observation: Observations, state: RecurrentState = None, episode_start: object = None
     ) -> torch.Tensor:
         """Return a row for each observation: its value or, for DQN, its Q-values. The arguments are those of `predict`.
 

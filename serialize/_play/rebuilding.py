@@ -1,23 +1,27 @@
 """Builds the environment of training again, with its monitor where training had it."""
 
 import dataclasses
+import inspect
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from stable_baselines3.common.monitor import Monitor
 
 from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
+from vecenv._engine.attributes import NOT_PLAIN, attributes_of, set_mujoco_field
+from vecenv._engine.calls import set_attr
 from vecenv._engine.compatibility import is_known_task, is_self_contained_wrapper
-from vecenv._engine.description import Description, arguments_from
+from vecenv._engine.description import Description, arguments_from, defaults_of
 from vecenv._engine.recipe import Recipe
 from vecenv._engine.snapshots import snapshot
+from vecenv._modules import is_own, package_of
 from vecenv._state.members import members_of
-from vecenv._state.modules import is_own_module, package_of
 from vecenv.serialize._checkpoint.environments import find_class, import_if_allowed, wrapper_names
-from vecenv.serialize._checkpoint.withholding import completed
+from vecenv.serialize._checkpoint.withholding import completed, is_withheld, matches
 
 _LIBRARIES = ("gymnasium", "stable_baselines3", "vecenv", "shimmy")
 
@@ -41,7 +45,7 @@ class Scored(gym.Wrapper):
         arguments: dict[str, Any] = {"seed": seed, **({"options": options} if options else {})}
         return self.env.reset(**arguments)
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if (terminated or truncated) and "episode" not in info:
             observation, info, rewards = snapshot(observation), snapshot(info), self._monitor.rewards
@@ -52,10 +56,56 @@ class Scored(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
-def env_from_recipe(recipe: Recipe, env_kwargs: Mapping[str, Any]) -> gym.Env:
+def env_from_recipe(recipe: Recipe, trained: Description | None, env_kwargs: Mapping[str, Any]) -> gym.Env:
     """Its monitor writes no file, and may be reset at any time."""
+    return _as_trained(partial(_from_recipe, recipe), trained, env_kwargs)
+
+
+def _from_recipe(recipe: Recipe, env_kwargs: Mapping[str, Any]) -> gym.Env:
     changes = {"env_kwargs": {**recipe.env_kwargs, **env_kwargs}, "monitor_kwargs": {}, "monitor_dir": None}
     return Scored(dataclasses.replace(recipe, **changes)())  # type: ignore[arg-type]
+
+
+def _as_trained(
+    build: Callable[[Mapping[str, Any]], gym.Env], trained: Description | None, env_kwargs: Mapping[str, Any]
+) -> gym.Env:
+    """Build the environment, and set the attributes that the script of training had set.
+
+    :param env_kwargs: a key such as ".gravity" is for that attribute.
+    """
+    arguments = {name: value for name, value in env_kwargs.items() if not name.startswith(".")}
+    given = {name[1:]: value for name, value in env_kwargs.items() if name.startswith(".")}
+    recorded = trained.get("attributes", {}) if trained else {}
+    recorded = {k: v for k, v in recorded.items() if k not in {*given, *arguments}}
+    first = attributes_of(env := build(arguments))
+    if trained and any(not matches(value, first.get(name)) for name, value in recorded.items()):
+        # Another instance shows what follows from the arguments that were changed, and what each makes for itself.
+        saved = {**(trained["kwargs"] or {}), **trained.get("arguments", {})}
+        needed = {k: v for k, v in arguments.items() if "." in k or k == "render_mode" or is_withheld(saved.get(k))}
+        env.close()
+        second = attributes_of(env := build(needed))
+        if is_changed := needed.keys() != arguments.keys():
+            env.close()
+            env = build(arguments)
+        for name, value in recorded.items():
+            if not matches(value, second.get(name)) and (is_changed or first.get(name) == second.get(name)):
+                if is_withheld(value) or value == NOT_PLAIN:
+                    env.close()
+                    raise ValueError(
+                        f"Training had set the attribute {name:.100} of its environment, which is not recorded, as it "
+                        f"is a text or no plain data. Supply it: env_kwargs={{{'.' + name!r:.100}: ...}}, or "
+                        "--env-kwargs."
+                    )
+                given[name] = arguments_from(value)
+    for name, value in given.items():
+        (set_mujoco_field if "." in name else _set_plain_attribute)(env, name, value)
+    return env
+
+
+def _set_plain_attribute(env: gym.Env, name: str, value: object) -> None:
+    if name.startswith("__") or (env.has_wrapper_attr(name) and inspect.ismethod(env.get_wrapper_attr(name))):
+        raise ValueError(f"{name:.100} is a method of the environment, which cannot be set.")
+    set_attr(env if env.has_wrapper_attr(name) else env.unwrapped, name, value)
 
 
 def _refusal(path: object, reason: str) -> ValueError:
@@ -85,7 +135,10 @@ def build_env(saved: Description | None, path: object, env_kwargs: Mapping[str, 
 
     :param env_kwargs: a key such as "Wrapper.name" is for that wrapper.
     """
-    description = _checked(saved, path)
+    return _as_trained(partial(_build, _checked(saved, path), path, trust_code), saved, env_kwargs)
+
+
+def _build(description: Description, path: object, trust_code: bool, env_kwargs: Mapping[str, Any]) -> gym.Env:
     own_kwargs = {name: value for name, value in env_kwargs.items() if "." not in name}
     if env_id := description["id"]:
         if env_id not in gym.registry:
@@ -94,12 +147,14 @@ def build_env(saved: Description | None, path: object, env_kwargs: Mapping[str, 
             raise _not_there(path, f"{env_id:.100} of {description['module']!s:.100} is not registered here")
         if env_id.startswith("GymV2") and not trust_code:  # shimmy's, which import what an argument names
             raise _not_there(path, f"{env_id} imports other code")
-        make = partial(gym.make, env_id, **completed(description["kwargs"] or {}, own_kwargs, gym.spec(env_id).kwargs))
+        creator: Any = (spec := gym.spec(env_id)).entry_point
+        defaults = defaults_of(load_env_creator(creator) if isinstance(creator, str) else creator) | spec.kwargs
+        make = partial(gym.make, env_id, **completed(description["kwargs"] or {}, own_kwargs, defaults))
     else:
         kind = find_class(description["entry_point"], gym.Env, trust_code)
-        if not (kind and (trust_code or is_known_task(kind) or is_own_module(kind.__module__))):
+        if not (kind and (trust_code or is_known_task(kind) or is_own(kind.__module__))):
             raise _not_there(path, f"its class {description['entry_point']:.100} is not defined here")
-        make = partial(kind, **completed(description.get("arguments", {}), own_kwargs, {}))
+        make = partial(kind, **completed(description.get("arguments", {}), own_kwargs, defaults_of(kind)))
     wrappers: list[Callable[[gym.Env], gym.Env] | None] = []
     for name, entry in zip(wrapper_names(description), description["wrappers"]):
         if entry["implied"]:
@@ -114,7 +169,7 @@ def build_env(saved: Description | None, path: object, env_kwargs: Mapping[str, 
         ):
             raise _not_there(path, f"its wrapper {entry['name']:.100} is not defined here")
         supplied = {key.partition(".")[2]: value for key, value in env_kwargs.items() if key.startswith(f"{name}.")}
-        wrappers.append(partial(kind, **completed(entry["kwargs"], supplied, {}, f"{name}.")))
+        wrappers.append(partial(kind, **completed(entry["kwargs"], supplied, defaults_of(kind), f"{name}.")))
     # Earlier formats do not say where the monitor was. `make_vec_env` puts it beneath the wrappers.
     wrappers.insert(description.get("monitor", 0), Monitor)
     env = make()

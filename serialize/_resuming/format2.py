@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from vecenv._state import contents, logs
@@ -29,7 +30,9 @@ def restore_old_logs(model: Any, progress: dict[str, Any]) -> None:
         each_env(model.env, restore_logs, lambda index: (records[index],))
 
 
-def restore_old_state(model: Any, callbacks: Sequence[BaseCallback], progress: dict[str, Any], goes_on: bool) -> bool:
+def restore_old_state(
+    model: BaseAlgorithm, callbacks: Sequence[BaseCallback], progress: dict[str, Any], goes_on: bool
+) -> bool:
     """Return whether every training environment is back where it was."""
     replayed = []
     for venv, records in zip(venvs_of(model, callbacks).values(), progress["episodes"] if goes_on else ()):
@@ -60,7 +63,7 @@ def _restore(instance: object, state: dict[str, Any]) -> None:
         vars(instance)[name] = _restored(vars(instance).get(name), saved)
 
 
-def _restored(current: Any, saved: Any) -> Any:
+def _restored(current: Any, saved: Any) -> object:
     if type(saved) is dict and (_WEIGHTS in saved or _ATTRIBUTES in saved):
         if current is not None:
             current.load_state_dict(saved[_WEIGHTS]) if _WEIGHTS in saved else _restore(current, saved[_ATTRIBUTES])

@@ -3,19 +3,23 @@
 import weakref
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 from vecenv._state import contents, format3
 from vecenv._state.fingerprints import Fingerprinter
 from vecenv._state.members import members_of
 from vecenv._state.processes import call
 from vecenv.serialize._resuming.state import RunState, roots_in, weights_of
-from vecenv.serialize._resuming.vector_envs import beside, local_envs, remote_processes
+from vecenv.serialize._resuming.vector_envs import call_on_env, local_envs, remote_processes
 from vecenv.wrappers._layer import chain
 
 
 class OldState:
     """Finds the objects that `saved` names among those that the script has built. Raises if the task is another."""
 
-    def __init__(self, model: Any, state: RunState, saved: format3.Saved, afterwards: format3.Saved | None) -> None:
+    def __init__(
+        self, model: BaseAlgorithm, state: RunState, saved: format3.Saved, afterwards: format3.Saved | None
+    ) -> None:
         self._state, self._saved = state, saved
         owners = {"model": model, "model.rollout_buffer": vars(model).get("rollout_buffer"), **state.callbacks}
         live = {**weights_of(model), "logger": vars(model).get("_logger")}
@@ -39,7 +43,9 @@ class OldState:
         ]
         other = []
         for _, venv, index, each in self._envs:
-            other += beside(venv, index, format3.find_environment, each, of_the_run if local_envs(venv)[index] else {})
+            other += call_on_env(
+                venv, index, format3.find_environment, each, of_the_run if local_envs(venv)[index] else {}
+            )
         state.refuse_other_tasks(other)
 
     def restore(self, saved: format3.Saved, with_envs: bool) -> tuple[bool, dict[Any, Any]]:
@@ -49,12 +55,12 @@ class OldState:
             state.keeper.revert()
             for venv in state.venvs.values():
                 for indices in remote_processes(venv):
-                    beside(venv, indices[0], call, "revert")
+                    call_on_env(venv, indices[0], call, "revert")
             extras = format3.restore(saved, self._objects, [], state.ignore)
             sendable = [None if any(Fingerprinter()(each)[1:]) else each for each in extras["shared"]]
             for name, venv, index, each in self._envs:
                 shared = extras["shared"] if local_envs(venv)[index] else sendable
-                found = beside(venv, index, format3.restore_environment, each, shared, may_replay)
+                found = call_on_env(venv, index, format3.restore_environment, each, shared, may_replay)
                 back[name, index] = back.get((name, index), True) and found
         if not with_envs:
             extras = format3.restore(saved, self._objects, [], state.ignore)

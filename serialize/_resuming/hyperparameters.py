@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from hashlib import sha256
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,17 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
+from vecenv._algorithms.classes import is_public_class
 from vecenv._engine.description import arguments_from
+from vecenv._modules import Owner, owner_of
+from vecenv._program import PROGRAM, how_to_ignore
+from vecenv._secrets import Secrets, secret_variables
+from vecenv._state.code import digests_of
 from vecenv._state.tasks import arguments_of, is_name
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
 from vecenv.serialize._checkpoint.spaces import space_to_json
+from vecenv.serialize._checkpoint.stored_code import StoredCode
 from vecenv.serialize._checkpoint.withholding import salted_digest
 from vecenv.wrappers._layer import chain
 from vecenv.wrappers._transforms.normalize import Normalize
@@ -26,18 +34,28 @@ from vecenv.wrappers._transforms.stack import FrameStack
 #: Arguments that change no result, or that the run itself changes.
 IRRELEVANT = ("self", "env", "policy", "device", "verbose", "tensorboard_log", "fused")
 _ARGUMENT, _UNSAVED = "the argument ", "formerly "
+_IN_CODE = "in code with the digest"
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 
 
-def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes) -> dict[str, list[str]]:
-    """Each is spelled three ways: as it is, and with any strings taken for paths, absolute and relative to `folder`."""
+def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes, saved: dict[str, Any]) -> dict[str, list[str]]:
+    """Each is spelled three ways: as it is, and with any strings taken for paths, absolute and relative to `folder`.
+
+    :param saved: those of the run that is there, if any. Earlier releases recorded each schedule's values.
+    """
     members = chain(model.get_env())
     values = {name: vars(model)[name] for name in sorted(arguments_of(model) & vars(model).keys() - {*IRRELEVANT})}
+    described: dict[str, list[str]] = {}
     for name in _SCHEDULES:
         if name in values and callable(schedule := values[name]):
-            values[name] = [float(schedule(remaining)) for remaining in (1.0, 0.75, 0.5, 0.25, 0.01)]
+            # A call may change the user's schedule. That does no harm only where a saved state is about to be put back.
+            if (code := StoredCode(schedule)).functions and _IN_CODE in str(saved.get(name, _IN_CODE)):
+                described[name] = _in_words(code, salt)
+                del values[name]
+            else:
+                values[name] = [float(schedule(remaining)) for remaining in (1.0, 0.75, 0.5, 0.25, 0.01)]
     # The class is named by its stock base: vecenv's PPO goes on with the run of SB3's.
-    own = not type(model).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "vecenv._algorithms."))
+    own = owner_of(type(model)) is not Owner.SB3 and not is_public_class(type(model))
     values |= {
         "algorithm": type(model).__name__.lower() if own else name_of(type(model)),
         "policy": type(model.policy),
@@ -50,8 +68,9 @@ def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes) -> dict[str, li
     for position, layer in enumerate(members[1:], 1):
         if transform := Normalize.of(layer) or FrameStack.of(layer):
             values |= {f"{name} of layer {position}": value for name, value in transform.entry().items()}
-    spellings = str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))
-    settings = {name: [_words(value, spell) for spell in spellings] for name, value in values.items()}
+    ways = str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))
+    spellings = [partial(_unless_secret, spell, Secrets(secret_variables()), salt) for spell in ways]
+    settings = {name: [_words(value, spell) for spell in spellings] for name, value in values.items()} | described
     if environment := description_of(members[0]):
         settings["environment"] = [repr(environment["id"])]
         settings["wrapper classes"] = [repr(wrapper_names(environment))]
@@ -61,7 +80,7 @@ def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes) -> dict[str, li
         }
         for wrapper, entry in zip(wrapper_names(environment), environment["wrappers"]):
             given |= {f"{wrapper}.{name}": each for name, each in (entry["kwargs"] or {}).items()}
-        hidden = [partial(_withheld, spell, salt) for spell in spellings]
+        hidden = [partial(_withheld, spell, salt) for spell in ways]
         settings |= {
             f"{_ARGUMENT}{name}": [_words(arguments_from(each), spell) for spell in hidden]
             for name, each in given.items()
@@ -72,14 +91,25 @@ def settings_of(model: BaseAlgorithm, folder: Path, salt: bytes) -> dict[str, li
         earlier |= {
             f"env_kwargs[{name!r}]": each for name, each in arguments_from(environment.get("arguments", {})).items()
         }
-        settings |= {
-            f"{_UNSAVED}{name}": [_words(value, spell) for spell in spellings] for name, value in earlier.items()
-        }
+        settings |= {f"{_UNSAVED}{name}": [_words(value, spell) for spell in ways] for name, value in earlier.items()}
     return settings
+
+
+def _in_words(code: StoredCode, salt: bytes) -> list[str]:
+    """A schedule by the numbers that it reads, and by either digest of its code."""
+    plain = [(name, each) for name, each in code.values_read() if isinstance(each, Number | str | list | tuple)]
+    numbers = [repr(each) for function in code.functions for each in function.__code__.co_consts if type(each) is float]
+    read = ", ".join([*numbers, *(f"{name}={_words(each, partial(_withheld, str, salt))}" for name, each in plain)])
+    digests = zip(*(digests_of(function.__code__) for function in code.functions))
+    return [f"[{read}] {_IN_CODE} {sha256(b''.join(each)).hexdigest()[:8]}" for each in digests]
 
 
 def to_save(settings: dict[str, list[str]]) -> dict[str, list[str]]:
     return {name: words for name, words in settings.items() if not name.startswith(_UNSAVED)}
+
+
+def _unless_secret(spell: Callable[[str], str], secrets: Secrets, salt: bytes, text: str) -> str:
+    return _withheld(spell, salt, text) if secrets.split(text) else spell(text)
 
 
 def _withheld(spell: Callable[[str], str], salt: bytes, text: str) -> str:
@@ -94,7 +124,7 @@ def _as_path(start: str | None, text: str) -> str:
     return text
 
 
-def _words(value: Any, spell: Callable[[str], str]) -> str:
+def _words(value: object, spell: Callable[[str], str]) -> str:
     if isinstance(value, str | os.PathLike) and not isinstance(value, Enum) and "\0" not in os.fspath(value):
         return repr(spell(os.fspath(value)))
     if isinstance(value, np.ndarray | np.generic):
@@ -131,18 +161,21 @@ def check_unchanged(before: dict[str, Any], now: dict[str, list[str]], folder: P
     attributes = {name.rpartition(".")[2] for name in ignore}
     ignored = {*ignore, *(f"env_kwargs[{name!r}]" for name in attributes)}
     now = {name: words for name, words in now.items() if name.removeprefix(_ARGUMENT) not in ignored}
-    changed = [
-        f"{name} was {before[name][0]:.200} and is now {words[0]:.200}"
+    changed = {
+        name.removeprefix(_ARGUMENT): f"{name} was {before[name][0]:.200} and is now {words[0]:.200}"
         for name, words in now.items()
         if name in before and all(_plainly(old) != _plainly(new) for old, new in zip(before[name], words))
-    ]
+    }
     if changed:
-        raise refusal(folder, changed)
+        way_out = f"If that has no bearing on the run, pass {how_to_ignore([*changed])}. "
+        raise refusal(folder, [*changed.values()], way_out * PROGRAM.names_flags)
 
 
 def refusal(folder: Path, changes: list[str], way_out: str = "") -> ValueError:
+    message = f"{folder} holds a run of another script: {'; '.join(changes)}. {way_out}"
+    if PROGRAM.names_flags:
+        return ValueError(f"{message}Change that back, or give --resume another folder.")
     return ValueError(
-        f"{folder} holds a run of another script: {'; '.join(changes)}. {way_out}Change that back, or use another "
-        "folder. To go on regardless, give resumable_learn a new folder and the model from "
-        f"load_model({str(folder)!r}, venv, ...), with the new settings as further arguments."
+        f"{message}Change that back, or use another folder. To go on regardless, give resumable_learn a new folder and "
+        f"the model from load_model({str(folder)!r}, venv, ...), with the new settings as further arguments."
     )

@@ -1,26 +1,34 @@
 """A run's logs, which go on as if it had never stopped: Monitor's files, the logger's, and TensorBoard's folder."""
 
+import io
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common import logger as sb3
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._state import environments, logs
+from vecenv._state.members import members_of
 from vecenv.serialize._checkpoint.pieces import Pieces
-from vecenv.serialize._resuming.vector_envs import each_env
+from vecenv.serialize._resuming.vector_envs import call_on_env, local_envs
 from vecenv.wrappers._layer import chain
 
+#: The name of a vector environment and an index in it, or ("", None) for the caller's own logs.
+Where = tuple[str, int | None]
 #: By where a log is written, and then by its name: a clock's seconds, or the names of a file's pieces and its end.
-SavedLogs = dict[tuple[str, int | None], dict[str, Any]]
+SavedLogs = dict[Where, dict[str, Any]]
+#: The subfolder with the run's copies of the rows that it has appended to a Monitor's file.
+ROWS = "rows"
 _PIECE_BYTES = 2**15
 
 
-def own_parts(model: Any, venvs: Mapping[str, VecEnv]) -> dict[str, Any]:
+def own_parts(model: BaseAlgorithm, venvs: Mapping[str, VecEnv], folder: Path | None = None) -> dict[str, Any]:
     """The files and clocks in this process. They are named by their role, since the folder may move."""
     parts: dict[str, Any] = {}
     for output in getattr(vars(model).get("_logger"), "output_formats", []):
@@ -32,41 +40,74 @@ def own_parts(model: Any, venvs: Mapping[str, VecEnv]) -> dict[str, Any]:
             parts[name] = output.file
     for name, venv in venvs.items():
         backend, *layers = chain(venv)
-        parts |= logs.monitor_parts(name, layers)
+        parts |= logs.monitor_parts(name, layers, folder and folder / ROWS / name)
         if isinstance(backend, NativeVecEnv):
             parts[f"{name} clock native"] = backend
             parts |= {f"{name} file native {index}": each.file_handler for index, each in enumerate(backend._writers)}
     return parts
 
 
-def save_logs(model: Any, venvs: Mapping[str, VecEnv], pieces: Pieces) -> SavedLogs:
+def _with_each_log(
+    model: BaseAlgorithm,
+    venvs: Mapping[str, VecEnv],
+    folder: Path,
+    function: Callable[..., Any],
+    arguments: Callable[[Where], tuple[object, ...]] = lambda _: (),
+) -> dict[Where, logs.Logs]:
+    """Call one of the functions in `logs` in this process, and beside each environment."""
+    found: dict[Where, logs.Logs] = {("", None): function(own_parts(model, venvs, folder), *arguments(("", None)))}
+    for name, venv in venvs.items():
+        for index in () if getattr(chain(venv)[0], "closed", False) else range(len(local_envs(venv))):
+            copies = folder / ROWS / f"{name}.{index}"
+            found[name, index] = call_on_env(
+                venv, index, environments.with_logs, function, copies, *arguments((name, index))
+            )
+    return found
+
+
+def file_names(model: BaseAlgorithm, venvs: Mapping[str, VecEnv]) -> set[str]:
+    """Those of the logs in this process."""
+    envs = [env for venv in venvs.values() for env in local_envs(venv) if env]
+    found = [own_parts(model, venvs), *(logs.monitor_parts("Monitor", members_of(env)) for env in envs)]
+    return {
+        os.path.abspath(part.name) for parts in found for part in parts.values() if isinstance(part, io.TextIOWrapper)
+    }
+
+
+def follow_logs(model: BaseAlgorithm, venvs: Mapping[str, VecEnv], folder: Path) -> None:
+    _with_each_log(model, venvs, folder, logs.follow)
+
+
+def save_logs(model: BaseAlgorithm, venvs: Mapping[str, VecEnv], folder: Path, pieces: Pieces) -> SavedLogs:
     def stored(log: bytes | float | None) -> object:
         if not isinstance(log, bytes):
             return log
         whole = len(log) - len(log) % _PIECE_BYTES
         return [pieces.put(log[start : start + _PIECE_BYTES]) for start in range(0, whole, _PIECE_BYTES)], log[whole:]
 
-    found: dict[tuple[str, int | None], logs.Logs] = {("", None): logs.read(own_parts(model, venvs))}
-    for name, venv in venvs.items():
-        if not getattr(chain(venv)[0], "closed", False):
-            found |= {(name, index): each for index, each in enumerate(each_env(venv, environments.read_logs))}
+    found = _with_each_log(model, venvs, folder, logs.read)
     return {where: {name: stored(log) for name, log in each.items()} for where, each in found.items()}
 
 
-def restore_logs(model: Any, venvs: Mapping[str, VecEnv], saved: SavedLogs, pieces: Pieces) -> None:
-    def loaded(where: tuple[str, int | None]) -> logs.Logs:
-        return {
+def pieces_in(saved: SavedLogs) -> set[str]:
+    return {name for each in saved.values() for log in each.values() if isinstance(log, tuple) for name in log[0]}
+
+
+def restore_logs(
+    model: BaseAlgorithm, venvs: Mapping[str, VecEnv], folder: Path, saved: SavedLogs, pieces: Pieces, goes_on: bool
+) -> None:
+    loaded: dict[Where, logs.Logs] = {
+        where: {
             name: b"".join([*map(pieces.get, log[0]), log[1]]) if isinstance(log, tuple) else log
-            for name, log in saved.get(where, {}).items()
+            for name, log in each.items()
         }
+        for where, each in saved.items()
+    }
+    _with_each_log(model, venvs, folder, logs.restore, lambda where: (loaded.get(where, {}), goes_on))
+    restore_columns(model, loaded.get(("", None), {}))
 
-    logs.restore(own_parts(model, venvs), own := loaded(("", None)))
-    restore_columns(model, own)
-    for name, venv in venvs.items():
-        each_env(venv, environments.restore_logs, lambda index, name=name: (loaded((name, index)),))  # type: ignore[misc]
 
-
-def restore_columns(model: Any, restored: logs.Logs) -> None:
+def restore_columns(model: BaseAlgorithm, restored: logs.Logs) -> None:
     """A CSV writer goes on with the columns that its file has."""
     names = {id(file): name for name, file in own_parts(model, {}).items()}
     for output in getattr(vars(model).get("_logger"), "output_formats", []):
@@ -92,6 +133,11 @@ def restore_pending(logger: sb3.Logger, extras: Mapping[Any, Any]) -> None:
         logger.name_to_count.update({} if count is None else {key: count})
 
 
+def tensorboard_folder(model: BaseAlgorithm) -> str | None:
+    """The name for `in_saved_folder`."""
+    return os.path.basename(model.logger.dir or "") if model.tensorboard_log else None
+
+
 @contextmanager
 def in_saved_folder(model: Any, name: str | None, step: int) -> Iterator[None]:
     """Have TensorBoard go on in the run's own folder, and drop what it shows beyond `step`."""
@@ -110,7 +156,7 @@ def in_saved_folder(model: Any, name: str | None, step: int) -> Iterator[None]:
 
 
 @contextmanager
-def counting_on(model: Any, iterations: int, seconds: float) -> Iterator[None]:
+def counting_on(model: BaseAlgorithm, iterations: int, seconds: float) -> Iterator[None]:
     """SB3 counts iterations in a local variable, so the earlier ones are added as they are logged."""
     logger, record = model.logger, model.logger.record
 

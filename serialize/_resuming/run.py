@@ -1,40 +1,29 @@
-"""`resumable_learn`: whether a run starts, goes on, is finished or is refused; its lock; and SIGTERM."""
+"""`resumable_learn`: whether a run starts, goes on, is finished or is refused."""
 
 import inspect
 import math
 import os
-import signal
-import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
-from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.utils import get_latest_run_id
 
-from vecenv._errors import warn
 from vecenv._files import as_path
 from vecenv._types import PathLike
 from vecenv.serialize._checkpoint import folder as files
-from vecenv.serialize._checkpoint.callbacks import SaveCheckpoints, clear_old_steps
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
-from vecenv.serialize._checkpoint.saving import agent_of
 from vecenv.serialize._play.loading import LOADED
+from vecenv.serialize._resuming.exclusive import catching_sigterm, locked
 from vecenv.serialize._resuming.format3 import OldState
 from vecenv.serialize._resuming.hyperparameters import check_unchanged, refusal, settings_of, to_save
 from vecenv.serialize._resuming.logs import in_saved_folder
-from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback, read_progress
-from vecenv.serialize._resuming.state import RunState
+from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback, as_callback, read_progress
 from vecenv.wrappers._hooks.read_only import callbacks_in
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
-LOCK = ".lock"
-_TERMINATED = 128 + signal.SIGTERM
 #: For each model trained here: the folder of its latest run, its salt, and its settings before that run.
 _TRAINED: weakref.WeakKeyDictionary[BaseAlgorithm, tuple[Path, bytes, dict[str, list[str]]]] = (
     weakref.WeakKeyDictionary()
@@ -79,33 +68,26 @@ def resumable_learn(
         raise ValueError(f"save_freq must be at least 1, not {save_freq}.")
     if isinstance(ignore, str) or not all(isinstance(name, str) for name in ignore):
         raise TypeError(f'ignore is a list of names, such as ["Task.port"], not {ignore!r}.')
-    given = learn_kwargs.pop("callback", None)
-    if not isinstance(given, BaseCallback):
-        given = CallbackList(given) if isinstance(given, list) else ConvertCallback(given) if given else None
+    given = as_callback(learn_kwargs.pop("callback", None))
     folder, callbacks = as_path(run_dir).absolute(), callbacks_in(given)
     saver = SaveAndRestoreCallback(model, folder, callbacks, save_freq, ignore_layers, record_kwargs)
     earlier_folder, salt, settings = _TRAINED.get(model, (None, b"", {}))
     again = earlier_folder == folder.resolve()
     with saver.stack as stack:
-        stack.enter_context(_locked(folder, saver, ignore))
+        stack.enter_context(locked(folder, ignore, saver.mend_logs))
+        files.RUNNING.add(resolved := folder.resolve())
+        stack.callback(files.RUNNING.discard, resolved)
         if saved := read_progress(folder):
             saver.restore_logs(saved)  # first, so that a refusal leaves them whole
         if not again:
             salt = (saved or {}).get("salt") or os.urandom(16)
-            settings = settings_of(model, folder, salt)
+            settings = settings_of(model, folder, salt, saved["settings"] if saved else {})
         files.finish_save(folder)
-        for callback in callbacks:
-            if isinstance(callback, SaveCheckpoints):
-                clear_old_steps(callback)
         first_step, total = _span(model, total_timesteps, learn_kwargs.pop("reset_num_timesteps", None), saved, again)
         if saved:
             _check_same_run(saved, settings, total, folder, ignore)
         saver.facts = {"settings": to_save(settings), "salt": salt, "first_step": first_step, "total_timesteps": total}
-        if model.action_noise and model.n_envs > 1 and not isinstance(model.action_noise, VectorizedActionNoise):
-            model.action_noise = VectorizedActionNoise(model.action_noise, model.n_envs)  # as learn() would
-        saver.state = state = RunState(model, callbacks, folder, tuple(ignore), salt)
-        stack.callback(state.stop)
-        state.start()
+        state = saver.watch_state(ignore, salt)
         done = _steps_done(saved) if saved else 0
         finished = saved and saved["finished"] and (total <= max(done, _total_of(saved)) or saved.get("stopped"))
         if saved and "salt" in saved:
@@ -116,19 +98,13 @@ def resumable_learn(
             _TRAINED[model] = folder.resolve(), salt, settings
             saver.restore_finished(saved)
             return model
-        agent_of(folder, model, None, ignore_layers, record_kwargs)  # raises now what the first save would raise later
-        names = files.MODEL, files.STATISTICS, files.PROGRESS, files.REPLAY_BUFFER
-        unused = {
-            files.STATISTICS: not model.get_vec_normalize_env(),
-            files.REPLAY_BUFFER: "replay_buffer" not in vars(model),
-        }
-        files.check_writable(folder, [name for name in names if not unused.get(name)])
+        saver.check_saving()
         if saved:
             saver.pending, model.num_timesteps, model._last_obs = saved, first_step, None
             stack.enter_context(
                 in_saved_folder(model, saved.get("tensorboard") or _latest_folder(model, learn_kwargs), done)
             )
-        stack.enter_context(_catching_sigterm(saver))
+        stack.enter_context(catching_sigterm(saver))
         _TRAINED[model] = folder.resolve(), salt, settings
         model.learn(
             total - first_step, [saver, given] if given else saver, reset_num_timesteps=not first_step, **learn_kwargs
@@ -138,7 +114,9 @@ def resumable_learn(
     return model
 
 
-def _span(model: Any, total: float, reset: bool | None, saved: Progress | None, again: bool) -> tuple[int, int]:
+def _span(
+    model: BaseAlgorithm, total: float, reset: bool | None, saved: Progress | None, again: bool
+) -> tuple[int, int]:
     """Return the step at which the run began or begins, and the one at which it ends."""
     if saved:
         first = saved.get("first_step", 0)
@@ -167,7 +145,7 @@ def _total_of(saved: Progress) -> float:
     return saved["total_timesteps"] if "state" in saved else float(saved["settings"]["total_timesteps"])
 
 
-def _latest_folder(model: Any, learn_kwargs: dict[str, Any]) -> str | None:
+def _latest_folder(model: BaseAlgorithm, learn_kwargs: dict[str, Any]) -> str | None:
     """Format 2 does not record TensorBoard's folder."""
     name = learn_kwargs.get("tb_log_name") or inspect.signature(model.learn).parameters.get("tb_log_name")
     name = getattr(name, "default", name)
@@ -184,45 +162,3 @@ def _check_same_run(
         raise refusal(
             folder, [f"total_timesteps was {_total_of(saved):.0f} and is now {total}, and can only be raised"]
         )
-
-
-@contextmanager
-def _locked(folder: Path, saver: SaveAndRestoreCallback, ignore: Collection[str]) -> Iterator[None]:
-    """The system drops the lock when its process dies, and forked workers do not inherit it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
-        except filelock.Timeout:
-            with suppress(OSError, ValueError):  # this script has just emptied the logs of the one that is running
-                if saved := read_progress(folder):
-                    saver.restore_logs(saved)
-            raise RuntimeError(f"Another process is training in {folder}. Stop it, or use another folder.") from None
-        except (OSError, NotImplementedError) as error:
-            if LOCK not in ignore:
-                raise OSError(
-                    f"{folder} cannot be locked ({error}), so two processes could spoil each other's saves. Use "
-                    f"another file system, or see to that yourself and pass ignore=[{LOCK!r}]."
-                ) from error
-        files.RUNNING.add(resolved := folder.resolve())
-        stack.callback(files.RUNNING.discard, resolved)
-        yield
-
-
-@contextmanager
-def _catching_sigterm(saver: SaveAndRestoreCallback) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: setattr(saver, "terminated", True))
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        if not saver.terminated:
-            raise
-        if not isinstance(error, SystemExit):
-            warn(f"After SIGTERM, training failed with {error!r}. The run will go on from its last save.")
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
-    if saver.terminated:
-        raise SystemExit(_TERMINATED)

@@ -1,30 +1,39 @@
 """The callback that saves a run at the start of a rollout, and puts it back at that same point."""
 
 import io
-import os
 import pickle
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, ProgressBarCallback
+from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
 
-from vecenv._algorithms.base import LeanAlgorithm
-from vecenv._algorithms.episode_ends import end_episodes
+from vecenv._algorithms.episode_ends import end_episodes, start_new_episodes
 from vecenv._engine.restarts import seed_for_life
-from vecenv._errors import warn
+from vecenv._errors import say, warn
 from vecenv._files import BadFileError
+from vecenv._program import how_to_ignore
 from vecenv._renamed import Unpickler
 from vecenv.serialize._checkpoint import replay_buffers
 from vecenv.serialize._checkpoint.agent import read_checkpoint, write_checkpoint
-from vecenv.serialize._checkpoint.folder import BUFFER_INDEX, MANIFEST, PROGRESS, REPLAY_BUFFER
+from vecenv.serialize._checkpoint.callbacks import SaveCheckpoints, clear_old_steps
+from vecenv.serialize._checkpoint.folder import (
+    BUFFER_INDEX,
+    MANIFEST,
+    MODEL,
+    PROGRESS,
+    REPLAY_BUFFER,
+    STATISTICS,
+    check_writable,
+)
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._checkpoint.saving import agent_of
@@ -35,7 +44,6 @@ from vecenv.serialize._resuming.state import RunState, lost_in
 from vecenv.serialize._resuming.vector_envs import venvs_of
 from vecenv.wrappers._hooks.read_only import callbacks_in, read_only
 from vecenv.wrappers._layer import chain
-from vecenv.wrappers._vec_normalize import original_obs
 
 #: The content of progress.pkl; see docs/formats.md.
 Progress = dict[str, Any]
@@ -60,6 +68,13 @@ def read_progress(folder: Path) -> Progress | None:
         raise _unreadable(folder, error) from error
 
 
+def as_callback(given: object) -> BaseCallback | None:
+    """What `learn` takes as `callback`."""
+    if isinstance(given, BaseCallback):
+        return given
+    return CallbackList(given) if isinstance(given, list) else ConvertCallback(given) if callable(given) else None
+
+
 def _unreadable(folder: Path, error: Exception) -> BadFileError:
     return BadFileError(
         f"{folder / PROGRESS} cannot be unpickled here ({error!r}). Install the versions in {MANIFEST}, or train on "
@@ -76,9 +91,12 @@ class SaveAndRestoreCallback(BaseCallback):
     old_state: OldState | None = None
     #: The run that is still to be put back.
     pending: Progress | None = None
+    latest_save: Progress | None = None
     #: Whether SIGTERM has arrived.
     terminated = False
-    _settled = False
+    #: Whether a finished run has its replay buffer in the one file that SB3 opens, however large.
+    _ends_with_whole_buffer = True
+    _is_set_up = False
 
     def __init__(
         self,
@@ -92,6 +110,8 @@ class SaveAndRestoreCallback(BaseCallback):
         super().__init__()
         self._model, self._folder, self._callbacks = model, folder, callbacks
         self._save_freq, self._ignored, self._recorded = save_freq, ignored, recorded
+        #: Where the saved run is read from.
+        self._source = folder
         self._pieces, self._venvs = Pieces(folder), venvs_of(model, callbacks)
         #: What each save records besides the state.
         self.facts: Progress = {}
@@ -101,14 +121,41 @@ class SaveAndRestoreCallback(BaseCallback):
         self._iterations, self._in_rollout, self._named = 0, False, set[str]()
         self._at_the_end: Progress = {}
 
+    def watch_state(self, ignore: Collection[str], salt: bytes) -> RunState:
+        """Note how the script has built everything."""
+        model = self._model
+        for callback in self._callbacks:
+            if isinstance(callback, SaveCheckpoints):
+                clear_old_steps(callback)
+        if model.action_noise and model.n_envs > 1 and not isinstance(model.action_noise, VectorizedActionNoise):
+            model.action_noise = VectorizedActionNoise(model.action_noise, model.n_envs)  # as learn() would
+        self.state = RunState(model, self._callbacks, self._folder, tuple(ignore), salt)
+        self.stack.callback(self.state.stop)
+        self.state.start()
+        return self.state
+
+    def check_saving(self) -> None:
+        """Raise now what the first save would raise later."""
+        model = self._model
+        agent_of(self._folder, model, None, self._ignored, self._recorded)
+        needed = {STATISTICS: model.get_vec_normalize_env() is not None, REPLAY_BUFFER: "replay_buffer" in vars(model)}
+        check_writable(self._folder, [MODEL, PROGRESS, *(name for name in needed if needed[name])])
+
+    def mend_logs(self) -> None:
+        """This script has just emptied the logs of another process, which is running."""
+        with suppress(OSError, ValueError):
+            if saved := read_progress(self._folder):
+                self.restore_logs(saved)
+
     def _on_training_start(self) -> None:
         self._saved_at = self._model.num_timesteps
+        logs.follow_logs(self._model, self._venvs, self._folder)
 
     def _on_rollout_start(self) -> None:
         self._in_rollout = True
-        if not self._settled:
-            self._settled = True
-            self.state.settle()
+        if not self._is_set_up:
+            self._is_set_up = True
+            self.state.end_setup()
         if saved := self.pending:
             self._resume(saved)
             self.pending = None
@@ -138,56 +185,61 @@ class SaveAndRestoreCallback(BaseCallback):
 
     def _capture(self) -> Progress:
         model = self._model
-        if isinstance(model, LeanAlgorithm):
-            model._fast.settle()
+        if hasattr(type(model), "_fast"):
+            model._fast.copy_results_to_torch()
         state = self.state.save(logs.pending_values(model.logger))
         if new := [name for name in lost_in(state) if name not in self._named]:
             if self.terminated:  # the signal may have ended a process that held them
                 raise RuntimeError(f"{', '.join(new)} cannot be saved")
             self._named.update(new)
             warn(
-                f"resumable_learn cannot save {', '.join(new)}, so the next start of this run will be refused. If the "
-                f"run does not depend on that state, pass ignore={new}. Otherwise keep it in plain attributes, or give "
+                f"vecenv cannot save {', '.join(new)}, so the next start of this run will be refused. If the run does "
+                f"not depend on that state, pass {how_to_ignore(new)}. Otherwise keep it in plain attributes, or give "
                 "the environment clone_state() and restore_state(state)."
             )
         seconds = (time.time_ns() - model.start_time) / 1e9
-        own_folder = os.path.basename(model.logger.dir or "") if model.tensorboard_log else None
         counts = {"num_timesteps": model.num_timesteps, "iterations": self._iterations, "seconds": seconds}
-        return {"state": state, "tensorboard": own_folder, **counts}
+        return {"state": state, "tensorboard": logs.tensorboard_folder(model), **counts}
 
-    def _save(self, capture: Any, finished: bool) -> None:
+    def _save(self, capture: Callable[[], Progress], finished: bool) -> None:
         model, pieces, start = self._model, self._pieces, time.monotonic()
         agent, progress = agent_of(self._folder, model, None, self._ignored, self._recorded), capture()
         pieces.begin_save()
-        progress |= {**self.facts, "finished": finished, "logs": logs.save_logs(model, self._venvs, pieces)}
+        progress |= {
+            **self.facts,
+            "finished": finished,
+            "logs": logs.save_logs(model, self._venvs, self._folder, pieces),
+        }
         files: dict[str, Any] = {PROGRESS: pickle.dumps(progress, 5)}
         if (buffer := vars(model).get("replay_buffer")) is not None:
-            if finished or replay_buffers.filled_bytes(buffer) < _WHOLE_BUFFER_BYTES:
+            is_small = replay_buffers.filled_bytes(buffer) < _WHOLE_BUFFER_BYTES
+            if is_small or (finished and self._ends_with_whole_buffer):
                 files[REPLAY_BUFFER] = partial(replay_buffers.write, buffer)
             else:
                 replay_buffers.write(buffer, index := io.BytesIO(), pieces)
                 files[BUFFER_INDEX] = index.getvalue()
         write_checkpoint(self._folder, agent, files, pieces.used)
-        now = time.monotonic()
+        self.latest_save, now = progress, time.monotonic()
         self._saved_at, self._next_save = model.num_timesteps, now + max(_SAVE_SECONDS, (now - start) / _SAVE_SHARE)
 
-    def restore_logs(self, saved: Progress) -> None:
+    def restore_logs(self, saved: Progress, goes_on: bool = False) -> None:
         if "state" in saved:
-            logs.restore_logs(self._model, self._venvs, saved["logs"], self._pieces)
+            logs.restore_logs(self._model, self._venvs, self._folder, saved["logs"], self._pieces, goes_on)
         else:
             format2.restore_old_logs(self._model, saved)
 
     def restore_finished(self, saved: Progress) -> None:
         self._restore_weights()
         if "state" in saved:
-            self._restore_state(saved["afterwards"], with_envs=False)
+            self._restore_state(saved.get("afterwards", saved["state"]), with_envs=False)
         else:
             format2.restore_old_state(self._model, self._callbacks, saved, goes_on=False)
         self._model._last_obs = None  # so that a further learn() resets
 
-    def _restore_weights(self) -> None:
-        """And the replay buffer. Both go into the objects that are there, which `learn` already holds."""
-        model, agent = self._model, read_checkpoint(self._folder, [REPLAY_BUFFER], self._pieces, trust_code=True)
+    def _restore_weights(self, with_buffer: bool = True) -> None:
+        """Both go into the objects that are there, which `learn` already holds."""
+        model = self._model
+        agent = read_checkpoint(self._source, [REPLAY_BUFFER] * with_buffer, self._pieces, trust_code=True)
         _, weights, variables = load_from_zip_file(io.BytesIO(agent.archive.content), False, device=model.device)
         model.set_parameters(weights, device=model.device)
         for name, tensor in (variables or {}).items():
@@ -215,9 +267,10 @@ class SaveAndRestoreCallback(BaseCallback):
         else:
             exact = format2.restore_old_state(model, self._callbacks, saved, goes_on=True)
             model._num_timesteps_at_start = model.num_timesteps
-        self.restore_logs(saved)  # again, since callbacks and repeated episodes may have written to them
+        self.restore_logs(saved, goes_on=True)  # again, since callbacks and repeated episodes may have written to them
         self._saved_at = model.num_timesteps
-        if isinstance(model, LeanAlgorithm):
+        say(f"The run in {self._folder} goes on from step {model.num_timesteps:,}.")
+        if hasattr(type(model), "_fast"):
             model._fast.reconsider(model._fast.unobserved)
         if saved["finished"] and model.use_sde:  # that save came before the noise of a further rollout was drawn
             getattr(model, "actor", model.policy).reset_noise(model.n_envs)
@@ -233,14 +286,13 @@ class SaveAndRestoreCallback(BaseCallback):
             )
             warn(f"{cause} to step {model.num_timesteps:,}, so the run goes on from there with new episodes.")
             _start_new_episodes(model)
+        if hasattr(type(model), "_fast"):
+            model._fast.episodes.mark()
 
 
 def _start_new_episodes(model: Any) -> None:
-    end_episodes(getattr(model, "replay_buffer", None))
-    if isinstance(chain(model.env)[0], SpacesOnly):
-        return  # the environments are on other machines, and start by themselves
+    if isinstance(chain(model.env)[0], SpacesOnly):  # the environments are on other machines, and start by themselves
+        return end_episodes(getattr(model, "replay_buffer", None))
     with suppress(AttributeError):  # SuperSuit's cannot be seeded
         model.env.seed(seed_for_life(int(np.random.randint(2**31)), model.num_timesteps, 0))
-    model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.n_envs, np.bool_)
-    if (normalizer := model.get_vec_normalize_env()) and isinstance(model, OffPolicyAlgorithm):
-        model._last_original_obs = original_obs(normalizer, model.env)
+    start_new_episodes(model)

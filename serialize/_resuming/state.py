@@ -13,16 +13,23 @@ from vecenv._backends.backend import Backend
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.restarts import KEEPING
 from vecenv._errors import warn
+from vecenv._program import how_to_ignore
 from vecenv._state import processes
 from vecenv._state.changes import Section
 from vecenv._state.inventory import is_listed, label_of
 from vecenv._state.keeper import KEPT, Keeper, SavedProcess
-from vecenv._state.kinds import PLAIN
-from vecenv._state.members import unique
+from vecenv._state.kinds import PLAIN, count_as_own
+from vecenv._state.members import members_of, unique
 from vecenv._state.tasks import arguments_of
 from vecenv.serialize._checkpoint.withholding import salted_digest
 from vecenv.serialize._resuming.hyperparameters import refusal
-from vecenv.serialize._resuming.vector_envs import beside, hides_environments, local_envs, remote_processes, venvs_of
+from vecenv.serialize._resuming.vector_envs import (
+    call_on_env,
+    hides_environments,
+    local_envs,
+    remote_processes,
+    venvs_of,
+)
 from vecenv.wrappers._layer import chain
 
 
@@ -42,7 +49,7 @@ class _Worker(NamedTuple):
     names: list[str]
 
     def call(self, method: str, *args: Any) -> Any:
-        return beside(self.venv, self.first, processes.call, method, *args)
+        return call_on_env(self.venv, self.first, processes.call, method, *args)
 
 
 def weights_of(model: Any) -> dict[str, object]:
@@ -84,13 +91,16 @@ class RunState:
         self._kept: dict[str, sb3.VecEnv] = {}
         self._workers: list[_Worker] = []
         backend, self._run = vars(chain(model.env)[0]), str(folder.resolve())
-        earlier = backend.get(KEPT)
-        self.keeper = earlier if earlier and earlier.folder == self._run else Keeper(self._run, (sb3.VecEnv,))
+        earlier: Any = backend.get(KEPT)
+        is_later_call = earlier and earlier.folder == self._run and earlier.inventory.path_of(model) == "model"
+        self.keeper = earlier if is_later_call else Keeper(self._run, (sb3.VecEnv,))
         backend[KEPT], self.keeper.ignore = self.keeper, ignore
 
     def start(self) -> None:
         keeper, inventory = self.keeper, self.keeper.inventory
         processes.RUNNING[self._run] = keeper
+        envs = [env for venv in self.venvs.values() for env in local_envs(venv) if env]
+        count_as_own([*self.callbacks.values(), *(member for env in envs for member in members_of(env))])
         keeper.take_over_from_the_script()
         inventory.refer_to(weights_of(self._model))
         inventory.add_roots({"model": self._model})
@@ -121,29 +131,29 @@ class RunState:
             raise ValueError(
                 f"The environments in the {type(chain(venv)[0]).__name__} of {name} cannot be reached, so their state "
                 "would be lost. Use vecenv.SubprocVecEnv or vecenv.DummyVecEnv. If new episodes will do after a kill, "
-                f"pass ignore=[{name!r}]."
+                f"pass {how_to_ignore([name])}."
             )
         self._kept[name] = venv
         self.keeper.inventory.add_roots(roots_in(name, venv))
         self.keeper.inventory.refer_to({f"{name} backend": chain(venv)[0]})
         for index, env in enumerate(local_envs(venv)):
             arguments = f"{name}[{index}]", self._run, self.ignore, env is None
-            beside(venv, index, processes.keep, *arguments, replay_as=KEEPING)
+            call_on_env(venv, index, processes.keep, *arguments, replay_as=KEEPING)
         self._workers += [_Worker(venv, each[0], [f"{name}[{i}]" for i in each]) for each in remote_processes(venv)]
 
     def _open_workers(self) -> list[_Worker]:
         return [worker for worker in self._workers if not chain(worker.venv)[0].closed]
 
-    def settle(self) -> None:
-        self.keeper.settle()
+    def end_setup(self) -> None:
+        self.keeper.end_setup()
         for worker in self._open_workers():
-            worker.call("settle")
+            worker.call("end_setup")
 
     def stop(self) -> None:
         for venv in self._kept.values():
             with suppress(Exception):  # the error that ended the run says more
                 for index in range(len(local_envs(venv))):
-                    beside(venv, index, processes.stop, self._run, replay_as=KEEPING)
+                    call_on_env(venv, index, processes.stop, self._run, replay_as=KEEPING)
         if keeper := processes.RUNNING.pop(self._run, None):
             keeper.stop()
 
@@ -183,9 +193,12 @@ class RunState:
             for name, facts in each["tasks"].items()
             if name.startswith(compared)
         }
-        other = self.keeper.compare(tasks, self._salt)
+        code = {name: facts for each in saved["processes"] for name, facts in each.get("code", {}).items()}
+        other = self.keeper.compare(tasks, code, self._salt)
         for worker in self._open_workers():
-            other |= worker.call("compare", {name: tasks[name] for name in worker.names if name in tasks}, self._salt)
+            other |= worker.call(
+                "compare", {name: tasks[name] for name in worker.names if name in tasks}, code, self._salt
+            )
         self.refuse_other_tasks([label for name in sorted(other) for label in other[name]])
         lost = [label for label in lost_in(saved) if not is_listed(label, self.ignore)]
         for call, own, sections in self._shares(saved):
@@ -194,16 +207,15 @@ class RunState:
             raise ValueError(
                 f"The run in {self._folder} cannot go on exactly, as the state of {', '.join(lost)} was not saved, or "
                 "has no place in this script. If the run does not depend on it, pass "
-                f"ignore={lost}, and it is as the script makes it. Otherwise keep it in plain attributes, or give the "
-                "environment clone_state() and restore_state(state), and use another folder."
+                f"{how_to_ignore(lost)}, and it is as the script makes it. Otherwise keep it in plain attributes, or "
+                "give the environment clone_state() and restore_state(state), and use another folder."
             )
 
     def refuse_other_tasks(self, labels: list[str]) -> None:
         if labels := list(dict.fromkeys(labels))[:20]:
             changes = [f"its environments differ in {', '.join(labels)}"]
-            raise refusal(
-                self._folder, changes, f"If that differs at each launch, as a port does, pass ignore={labels}. "
-            )
+            way_out = f"If that has no bearing on the run, as with a port, pass {how_to_ignore(labels)}. "
+            raise refusal(self._folder, changes, way_out)
 
     def restore(self, saved: SavedState, with_envs: bool) -> tuple[bool, dict[Any, Any]]:
         """Return whether every training environment is back where it was, and the extras."""

@@ -55,7 +55,9 @@ def remote_processes(venv: sb3.VecEnv) -> list[range]:
     return [worker.indices for worker in workers if not isinstance(worker, InlineWorker)]
 
 
-def beside(venv: sb3.VecEnv, index: int, function: Callable[..., Any], *args: Any, replay_as: str | None = None) -> Any:
+def call_on_env(
+    venv: sb3.VecEnv, index: int, function: Callable[..., Any], *args: object, replay_as: str | None = None
+) -> Any:
     """Call `function(env, *args)` beside one environment.
 
     :param replay_as: as for the scheduler's `call`.
@@ -70,4 +72,4 @@ def each_env(
     venv: sb3.VecEnv, function: Callable[..., Any], arguments: Callable[[int], tuple[Any, ...]] = lambda _: ()
 ) -> list[Any]:
     """Call `function(env, *arguments(index))` beside each environment that can be reached."""
-    return [beside(venv, index, function, *arguments(index)) for index in range(len(local_envs(venv)))]
+    return [call_on_env(venv, index, function, *arguments(index)) for index in range(len(local_envs(venv)))]

@@ -74,6 +74,7 @@ def assert_plays_as_trained(model, bare, folder, exported):
 @on("dummy", "packed")
 @settings(max_examples=12)
 @given(observed=any_space, actions=any_actions)
+@pytest.mark.extended
 def test_drawn_spaces_train_and_play(backend, observed, actions, tmp_path_factory):
     env_fns = [partial(Strict, observed, actions)] * 2
     flat, single = VecFlattenSpaces(backend(env_fns)), env_fns[0]()

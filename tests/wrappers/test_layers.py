@@ -99,6 +99,7 @@ _boxes = st.builds(
         }
     ),
 )
+@pytest.mark.extended
 def test_generated_layers_equal_sb3s(arithmetic, space, lengths, stack_first, n_stack, order, flags):
     # SB3 rounds a stack of normalized integers.
     stack_first |= flags["norm_obs"] and any(part.dtype.kind != "f" for part in leaves(space).values())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, is_image_space_channels_first
 
 from vecenv._algorithms.frame_store import Cut, FrameStore, best_cut
@@ -35,7 +36,7 @@ class FrameArray:
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return self.store.get(self.numbers)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: object) -> np.ndarray:
         """What NumPy would give as a view is read-only here, since writing to it would change nothing."""
         rows, within = self._split(index)
         numbers = self.numbers[rows]
@@ -44,7 +45,7 @@ class FrameArray:
             values.flags.writeable = False
         return values
 
-    def __setitem__(self, index: Any, values: np.ndarray) -> None:
+    def __setitem__(self, index: object, values: np.ndarray) -> None:
         if type(index) is int and np.shape(values) == self.shape[1:]:
             self.numbers[index] = self.store.put(np.asarray(values, self.dtype), self.numbers[index])
             return
@@ -135,7 +136,7 @@ class FrameStackReplayBuffer(ReplayBuffer):
         used = self.size() / self.buffer_size
         return sum(first.store.nbytes + round(2 * used * first.numbers.nbytes) for first, _ in self._arrays.values())
 
-    def add(self, *args: Any, **kwargs: Any) -> None:
+    def add(self, *args: object, **kwargs: object) -> None:
         """Store one step of every environment. The arguments are those of SB3's `add`."""
         self._n_added += 1
         (DictReplayBuffer if self._is_dict else ReplayBuffer).add(self, *args, **kwargs)  # type: ignore[arg-type]
@@ -176,7 +177,7 @@ def _known_cut(space: spaces.Space) -> Cut | None:
     return axis, space.shape[axis]  # type: ignore[index]
 
 
-def advice_on_memory(model: Any) -> str | None:
+def advice_on_memory(model: OffPolicyAlgorithm) -> str | None:
     """Name this buffer, if SB3's would not fit in memory and the model's observations are stacked."""
     if model.env is None or model.replay_buffer is not None or not hasattr(os, "sysconf"):
         return None

@@ -1,8 +1,7 @@
-"""DQN, SAC, TD3 and DDPG. SB3's own loop collects for them: their time goes on the policy and the update."""
+"""The fast methods of off-policy algorithms. SB3's own loop collects for them: their time goes on the networks."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -11,94 +10,77 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecenv import _stock as sb3
 from vecenv._algorithms.base import LeanAlgorithm
+from vecenv._algorithms.fast_paths import FastPaths, fast_paths_of
 from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer, advice_on_memory
 from vecenv._algorithms.lean import buffers
 from vecenv._algorithms.lean.view import View
+from vecenv._algorithms.methods import FastMethod
 from vecenv._errors import warn
-from vecenv._gate.stock import is_library_code
+from vecenv._gate.releases import check_function
 from vecenv._types import Info, Observations
+
+
+def _setup_model(model: OffPolicyAlgorithm, stock: Callable[[], None]) -> None:
+    advice, n_steps = advice_on_memory(model), model.n_steps
+    if isinstance(model.replay_buffer_class, type) and issubclass(model.replay_buffer_class, FrameStackReplayBuffer):
+        given = {"n_steps": n_steps, "gamma": model.gamma, **model.replay_buffer_kwargs}
+        model.replay_buffer_kwargs = given if given["n_steps"] > 1 else model.replay_buffer_kwargs
+        model.n_steps = 1  # or SB3 warns that a buffer of one's own ignores it
+    try:
+        stock()
+    except MemoryError as error:
+        if advice:
+            raise MemoryError(advice) from error
+        raise
+    finally:
+        model.n_steps = n_steps
+    if advice:
+        warn(advice)
+
+
+def collect_rollouts(
+    model: OffPolicyAlgorithm, stock: Any, env: VecEnv, callback: BaseCallback, *args: object, **kwargs: object
+) -> RolloutReturn:
+    """Collect with SB3's own loop."""
+    fast = fast_paths_of(model)
+    view = fast.decided("collect", _view_for_collecting, model, fast, stock)
+    if not fast.unobserved:  # the loop shows its variables to callbacks, which must get the model and not its view
+        callback = fast.episodes.guarded(callback, always=True)
+    return stock.__func__(view, env, callback, *args, **kwargs) if view else stock(env, callback, *args, **kwargs)
+
+
+def _view_for_collecting(model: OffPolicyAlgorithm, fast: FastPaths, stock: Callable[..., object]) -> View | None:
+    lean = fast.may_collect(stock, "OffPolicyAlgorithm")
+    return View(model, policy=View(model.policy, set_training_mode=lean.set_training_mode)) if lean else None
+
+
+def _store_transition(
+    model: OffPolicyAlgorithm,
+    stock: Callable[..., None],
+    replay_buffer: ReplayBuffer,
+    buffer_action: np.ndarray,
+    new_obs: Observations,
+    reward: np.ndarray,
+    dones: np.ndarray,
+    infos: list[Info],
+) -> None:
+    """Where no episode has ended and nothing is normalized, SB3's copies of the step are not needed."""
+    fast = fast_paths_of(model)
+    is_usual = replay_buffer is model.replay_buffer and not any(dones)
+    if not (is_usual and fast.decided("store", _stores_plainly, model, fast, stock)):
+        return stock(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+    buffers.add_transition(replay_buffer, model._last_obs, new_obs, buffer_action, reward, infos)
+    model._last_original_obs, model._last_obs = model._last_obs, new_obs
+
+
+def _stores_plainly(model: OffPolicyAlgorithm, fast: FastPaths, stock: Callable[..., None]) -> bool:
+    function, buffer = getattr(stock, "__func__", None), model.replay_buffer
+    is_plain = not model._vec_normalize_env and type(buffer) is ReplayBuffer and buffers.is_plain_replay(buffer)
+    return is_plain and fast.gate.admits("storing", check_function, function)
 
 
 class LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
     """Comes before an off-policy algorithm among the bases of a class."""
 
-    @staticmethod
-    def _mixin() -> type:
-        return LeanOffPolicy
-
-    def _setup_model(self) -> None:
-        advice, n_steps = advice_on_memory(self), self.n_steps
-        if self.replay_buffer_class and issubclass(self.replay_buffer_class, FrameStackReplayBuffer):
-            given = {"n_steps": n_steps, "gamma": self.gamma, **self.replay_buffer_kwargs}
-            self.replay_buffer_kwargs = given if given["n_steps"] > 1 else self.replay_buffer_kwargs
-            self.n_steps = 1  # or SB3 warns that a buffer of one's own ignores it
-        try:
-            super()._setup_model()
-        except MemoryError as error:
-            if advice:
-                raise MemoryError(advice) from error
-            raise
-        finally:
-            self.n_steps = n_steps
-        if advice:
-            warn(advice)
-
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
-        """Collect with SB3's own loop."""
-        collect = self._fast.decided("collect", self._choose_collect)
-        if not isinstance(collect, partial) or self._fast.unobserved:
-            return collect(env, callback, *args, **kwargs)
-        # The loop shows its variables to callbacks, which must get the model and not its view.
-        real = {"self": self, "callback": callback}
-        shown = View(callback, update_locals=lambda variables: callback.update_locals(variables | real))
-        return collect(env, shown, *args, **kwargs)
-
-    def _choose_collect(self) -> Callable[..., RolloutReturn]:
-        stock, fast = super().collect_rollouts, self._fast
-        admitted = fast.gate.admits("collection", fast.check_stock, stock, OffPolicyAlgorithm, fast.is_fused())
-        if not (admitted and (lean := fast.gate.lean(self.policy))):
-            return stock
-        view: Any = View(self, policy=View(self.policy, set_training_mode=lean.set_training_mode))
-        return partial(OffPolicyAlgorithm.collect_rollouts, view)
-
-    def _store_transition(
-        self,
-        replay_buffer: ReplayBuffer,
-        buffer_action: np.ndarray,
-        new_obs: Observations,
-        reward: np.ndarray,
-        dones: np.ndarray,
-        infos: list[Info],
-    ) -> None:
-        """Where no episode has ended and nothing is normalized, SB3's copies of the step are not needed."""
-        stock = super()._store_transition
-        plain = self._fast.unobserved and self._fast.decided("store", lambda: self._is_plain(stock))
-        if not plain or replay_buffer is not self.replay_buffer or any(dones):
-            return stock(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        buffers.add_transition(replay_buffer, self._last_obs, new_obs, buffer_action, reward, infos)
-        self._last_original_obs, self._last_obs = self._last_obs, new_obs
-
-    def _is_plain(self, store: Any) -> bool:
-        buffer = self.replay_buffer
-        known = store.__func__ is OffPolicyAlgorithm._store_transition and is_library_code(store.__func__)
-        return (
-            known and not self._vec_normalize_env and type(buffer) is ReplayBuffer and buffers.is_plain_replay(buffer)
-        )
-
-
-class DQN(LeanOffPolicy, sb3.DQN):
-    """SB3's DQN, with its arguments and its results bit for bit, in less time."""
-
-
-class SAC(LeanOffPolicy, sb3.SAC):
-    """SB3's SAC, with its arguments and its results bit for bit, in less time."""
-
-
-class TD3(LeanOffPolicy, sb3.TD3):
-    """SB3's TD3, with its arguments and its results bit for bit, in less time."""
-
-
-class DDPG(TD3, sb3.DDPG):
-    """SB3's DDPG, with its arguments and its results bit for bit, in less time."""
+    _FAST_METHODS: ClassVar[list[FastMethod]] = [_setup_model, collect_rollouts, _store_transition]

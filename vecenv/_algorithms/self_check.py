@@ -1,7 +1,9 @@
 """Trains a tiny model twice, to find out whether the lean code gives the bits of this SB3 and this torch."""
 
+import importlib
 import inspect
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from stable_baselines3.common.logger import Logger
 
 from vecenv._algorithms.lean.gate import small_space
+from vecenv._algorithms.table import ALGORITHMS
 from vecenv._gate.checking import self_check
 
 _ON_POLICY = {"n_steps": 6, "batch_size": 3, "n_epochs": 1, "ent_coef": 0.01}
@@ -38,8 +41,10 @@ class _TinyEnv(gym.Env):
 
 
 @self_check
-def check_training(mixin: type, stock: type, action_kind: type[gym.Space], fused: bool) -> bool:
-    """`stock` ends with the same weights and generator with `mixin` as without: if `fused`, up to rounding."""
+def check_training(name: str, action_kind: type[gym.Space], fused: bool) -> bool:
+    """vecenv's class of that name ends with the weights and the generator of SB3's: if `fused`, up to rounding."""
+    stock: Callable[..., Any] = ALGORITHMS[name].stock_class()
+    ours = getattr(importlib.import_module(ALGORITHMS[name].public_module), name)
     accepted = inspect.signature(stock).parameters
     settings = {k: v for k, v in (_OFF_POLICY if "train_freq" in accepted else _ON_POLICY).items() if k in accepted}
     recurrent = "MlpLstmPolicy" in vars(stock)["policy_aliases"]
@@ -47,7 +52,7 @@ def check_training(mixin: type, stock: type, action_kind: type[gym.Space], fused
     results = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for kind in (stock, partial(type(stock.__name__, (mixin, stock), {}), fused=fused)):
+        for kind in (stock, partial(ours, fused=fused)):
             # Seeded by hand: SB3's `seed` would also reseed the generators of every GPU.
             torch.default_generator.manual_seed(0)
             np.random.seed(0)

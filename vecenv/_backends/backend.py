@@ -13,7 +13,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from vecenv._backends.checked import NO_STEP_PENDING, CheckedVecEnv
 from vecenv._engine import calls
-from vecenv._engine.description import WrapperEntry
+from vecenv._engine.attributes import as_json, attributes_of
+from vecenv._engine.description import Description, WrapperEntry
 from vecenv._engine.placement import place
 from vecenv._engine.protocol import Call, FollowSteps
 from vecenv._engine.restarts import Restarts
@@ -46,6 +47,7 @@ class Backend(CheckedVecEnv):
     )
 
     _scheduler: Scheduler
+    _description: Description
     _finalizer: Callable[[], Any] | None
 
     def _start(
@@ -113,6 +115,10 @@ class Backend(CheckedVecEnv):
         if len(self._options) < self.num_envs:
             raise ValueError(f"set_options() was given {len(self._options)} dicts for {self.num_envs} environments.")
         self.waiting = False
+        if not (scheduler.n_resets or scheduler.n_steps or scheduler.expected):  # nothing in them is state yet
+            self._description["attributes"] |= scheduler.call(
+                [0], Call("the reading of its attributes", attributes_of)
+            )[0]
         scheduler.reset(self._seeds, self._options)
         self._reset_seeds()
         self._reset_options()
@@ -206,10 +212,16 @@ class Backend(CheckedVecEnv):
         """Return the attribute of each environment, from the outermost wrapper that has it."""
         return self._call(indices, Call(f"get_attr({attr_name!r})", calls.get_attr, (attr_name,)))
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         """Set the attribute where `get_attr` finds it. A new one goes on each environment's outermost wrapper."""
         call = Call(f"set_attr({attr_name!r})", calls.set_attr, (attr_name, value), may_change=True)
         self._call(indices, call, replay_as=("set_attr", attr_name))
+        self._note_attribute(attr_name, value, indices)
+
+    def _note_attribute(self, name: str, value: object, indices: VecEnvIndices) -> None:
+        """A checkpoint records the task of the first environment."""
+        if 0 in self._indices(indices):
+            self._description["attributes"][name] = as_json(value)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
@@ -217,7 +229,8 @@ class Backend(CheckedVecEnv):
         """Call a method of each environment, and return the results."""
         own = method_name not in _NOT_REPEATED
         call = Call(f"{method_name}()", calls.env_method, (method_name, method_args, method_kwargs), may_change=own)
-        if method_name == "set_wrapper_attr" and method_args:
+        if method_name == "set_wrapper_attr" and len(method_args) > 1:
+            self._note_attribute(method_args[0], method_args[1], indices)
             return self._call(indices, call, replay_as=(method_name, method_args[0]))
         if not (own and (restarts := self._scheduler.restarts)):
             return self._call(indices, call)

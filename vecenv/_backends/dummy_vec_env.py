@@ -57,6 +57,10 @@ class DummyVecEnv(Backend, sb3.DummyVecEnv):
     def envs(self, envs: list[gym.Env]) -> None:
         self._shard.envs = envs
 
+    def _check_open(self, method: str) -> None:
+        """As in SB3, its environments can be used after `close()`. A further `close()` then reaches them again."""
+        self.closed &= method not in ("reset", "step", "send", "learn")
+
     def step_async(self, actions: Actions) -> None:
         """Keep the actions for `step_wait()`."""
         if self.closed or self._scheduler.expected:

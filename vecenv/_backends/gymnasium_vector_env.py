@@ -15,7 +15,7 @@ from vecenv._engine.protocol import Call
 from vecenv._engine.snapshots import snapshot
 from vecenv._engine.step_buffer import TERMINATED, TRUNCATED
 from vecenv._errors import name_envs
-from vecenv._types import Info, Observations
+from vecenv._types import Actions, Info, Observations
 
 
 class GymnasiumVectorEnv(VectorEnv):
@@ -103,7 +103,7 @@ class GymnasiumVectorEnv(VectorEnv):
                 put(self._latest, index, self._held.pop(index))
         self._ended[indices] = False
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: Actions) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Step every environment. In same-step mode, a finished one's results are in `final_obs` and `final_info`."""
         venv: Any = self.venv
         each: Any = actions if isinstance(actions, np.ndarray) else list(iterate(self.action_space, actions))
@@ -159,7 +159,7 @@ class GymnasiumVectorEnv(VectorEnv):
                 merged = self._add_info(merged, infos[index], index)
         return merged
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of each environment, or return the attribute if it is not callable."""
         backend = self.venv.unwrapped
         if not isinstance(backend, Backend):
@@ -174,7 +174,7 @@ class GymnasiumVectorEnv(VectorEnv):
         """Return an attribute of each environment."""
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set an attribute: to one value everywhere, or from a list or tuple with one for each environment."""
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
@@ -187,6 +187,6 @@ class GymnasiumVectorEnv(VectorEnv):
         """Return each environment's frame."""
         return tuple(self.venv.env_method("render"))
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         """Close `venv`."""
         self.venv.close()

@@ -6,8 +6,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
-from stable_baselines3.common.atari_wrappers import AtariWrapper
-from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._backends.auto import auto_backend
@@ -19,6 +18,7 @@ from vecenv._backends.native.vec_env import NativeVecEnv, write_monitor_files
 from vecenv._engine.description import Description, plain_arguments
 from vecenv._engine.recipe import Recipe, Wrapper
 from vecenv._lazy import require
+from vecenv._program import PROGRAM
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -78,7 +78,9 @@ def make_vec_env(
         native = _native(pool, str(env_id), seed, start_index, monitor_dir, monitor_kwargs)
         _describe(native, str(env_id), env_kwargs, None if like_gymnasiums else {"name": "envpool", "options": options})
         return native
-    build: Any = auto_backend if vec_env_cls == "auto" else vec_env_cls or DummyVecEnv
+    # What SB3's function finds in its module is taken from there, where a script may have replaced it.
+    default = vars(env_util)["DummyVecEnv"] if PROGRAM.installed else DummyVecEnv
+    build: Any = auto_backend if vec_env_cls == "auto" else vec_env_cls or default
     if isinstance(build, str):
         raise ValueError(
             f'vec_env_cls must be a class such as SubprocVecEnv, "auto" or "envpool", not {vec_env_cls!r}.'
@@ -86,7 +88,7 @@ def make_vec_env(
     wrappers: list[tuple[Wrapper, dict[str, Any]]] = [(wrapper_class, wrapper_kwargs or {})] if wrapper_class else []
     wrappers += [(wrapper, {}) for wrapper in (eval_wrappers if in_evaluation else train_wrappers)]
     n_training_only = 0 if in_evaluation else len(train_wrappers)
-    logging = Monitor, monitor_dir, monitor_kwargs or {}
+    logging = vars(env_util)["Monitor"], monitor_dir, monitor_kwargs or {}
     recipes = [
         Recipe(env_id, env_kwargs or {}, rank, seed, in_evaluation, *logging, wrappers, n_training_only)
         for rank in range(start_index, start_index + n_envs)
@@ -130,8 +132,8 @@ def make_atari_env(
         return native
     backend: Any = vec_env_cls
     return make_vec_env(
-        env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, env_kwargs, backend, vec_env_kwargs,
-        monitor_kwargs, wrapper_kwargs,
+        env_id, n_envs, seed, start_index, monitor_dir, vars(env_util)["AtariWrapper"], env_kwargs, backend,
+        vec_env_kwargs, monitor_kwargs, wrapper_kwargs,
     )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """The backend that steps environments in worker processes on this machine."""
 
 import multiprocessing
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, check_env_fns
 from vecenv._engine.process.transport import ProcessTransport
 from vecenv._engine.process.worker import ProcessWorker
+from vecenv._engine.top_level import check_guard
 from vecenv._engine.worker import InlineWorker
+from vecenv._program import PROGRAM
 from vecenv._types import EnvFn, OnFailure, WorkerCount
 
 
@@ -41,7 +44,10 @@ class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
         restart_interval: float | None = None,
         step_in_caller: bool = False,
     ) -> None:
+        check_guard()
         env_fns = check_env_fns(env_fns)
+        # A program that has asked vecenv itself for this class, or for one of its options, needs no guard.
+        runs_script = PROGRAM.is_unedited and not step_in_caller and "SubprocVecEnv" not in vars(sys.modules["vecenv"])
         if start_method is None:
             start_method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
         multiprocessing.get_context(start_method)  # raises SB3's error for an unknown one
@@ -51,7 +57,7 @@ class SubprocVecEnv(Backend, sb3.SubprocVecEnv):
         for_workers = [gym.Env, *env_fns[1:]] if step_in_caller else env_fns  # the first need not be picklable
         self._start(
             len(env_fns),
-            lambda: ProcessTransport(for_workers, start_method, timeout),
+            lambda: ProcessTransport(for_workers, start_method, timeout, runs_script),
             inline,
             n_workers,
             timeout,

@@ -8,12 +8,16 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import NoReturn
 
+from vecenv._programs.installing import resume_choices
+from vecenv._programs.run import check_program, run
 from vecenv._version import __version__
 
 _ENV_HELP = "a Gymnasium id, or module:function for a function that returns an environment"
+#: The options before a program that take no value.
+_FLAGS = ("-h", "--help", "--fused", "--profile")
+_MODULES = {"tune": "tune", "evaluate": "evaluate", "sweep": "sweep", "report": "sweep"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,11 +52,15 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(first.lower(), metavar=first, help=first_help)
         return command
 
-    summary = "run a program as python does, with vecenv's classes in the place of SB3's"
-    usage = "vecenv run [--fused] [--profile] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    run = commands.add_parser("run", help=summary, description=f"R{summary[1:]}.", usage=usage)
-    run.add_argument("--fused", action="store_true", help="make fused=True the default of every model")
-    run.add_argument("--profile", action="store_true", help="say at the end where each model's time went")
+    summary = "run a program as python does, but sooner. PROGRAM is what would follow python"
+    usage = "vecenv run [--fused] [--profile] [--resume FOLDER [--ignore NAME]...] PROGRAM"
+    running = commands.add_parser("run", help=summary, description=f"R{summary[1:]}.", usage=usage)
+    running.add_argument("--fused", action="store_true", help="make fused=True the default of every model")
+    running.add_argument("--profile", action="store_true", help="say at the end where each model's time went")
+    running.add_argument("--resume", metavar="FOLDER", help="save there, so that after a kill the same command goes on")
+    running.add_argument("--ignore", metavar="NAME", action="append", default=[], help="neither save nor compare this")
+
+    _add_sweep_and_report(commands)
 
     tune = add("tune", "find the fastest arrangement for an environment", "ENV_ID", _ENV_HELP)
     tune.add_argument("-n", "--n-envs", type=_positive, default=16, help="how many environments (default: 16)")
@@ -101,30 +109,65 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_sweep_and_report(commands: "argparse._SubParsersAction[_Parser]") -> None:
+    summary = "run a program once for each seed and each combination of settings"
+    usage = "vecenv sweep --out FOLDER [OPTION]... PROGRAM"
+    add = commands.add_parser("sweep", help=summary, description=f"R{summary[1:]}.", usage=usage).add_argument
+    add("--out", metavar="FOLDER", required=True, help="gets a subfolder for each setting, and in it one for each seed")
+    add("--seeds", metavar="N", type=_positive, default=5, help="how many, from 0 (default: 5)")
+    add("--set", metavar="NAME=A,B", dest="settings", action="append", default=[], help="an argument of the algorithm")
+    add("--jobs", metavar="N", type=_positive, help="how many runs at once (default: as many as the cores allow)")
+    add("--threads", metavar="N", type=_positive, default=1, help="for each run (default: 1)")
+    add("--episodes", metavar="N", type=_positive, default=0, help="score each final model on that many fresh ones")
+    add("--share", metavar="PATH", action="append", default=[], help="link this into each run's copy of the project")
+    add("--fused", action="store_true", help="make fused=True the default of every model")
+
+    summary = "compare groups of runs, with intervals"
+    add = commands.add_parser("report", help=summary, description=f"C{summary[1:]}.").add_argument
+    add("folders", metavar="FOLDER", nargs="+", help="a sweep, or a folder whose subfolders have Monitor files")
+    add("--json", action="store_true", help="print JSON")
+    add("--html", metavar="FILE", help="write one page with the table and the curves")
+    add("--plot", metavar="FILE", help="write the curves as PDF, SVG or PNG")
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the command with its own options, which are all long, and the program that follows them."""
+    count = 1
+    while count < len(words) and (words[count].startswith("--") or words[count] == "-h"):
+        count += 1 if "=" in words[count] or words[count] in _FLAGS else 2
+    return words[:count], words[count:]
+
+
 def _run(words: list[str]) -> int:
     """All that follows our own options is the program's, and so are its errors."""
-    options = list(takewhile(lambda word: word.startswith("-") and word != "-m", words))
-    chosen, program = _parser().parse_args(["run", *options]), words[len(options) :]
-    if program in ([], ["-m"]):
-        _Parser(prog="vecenv run").error("name a script, or -m and a module")
-    if program[0] != "-m" and not os.path.exists(program[0]):
-        _Parser(prog="vecenv run").error(f"there is no file {program[0]}")
-    importlib.import_module("vecenv._cli.run").run(program, chosen.fused, chosen.profile)
-    return 0
+    own, program = _split(words)
+    chosen = _parser().parse_args(own)
+    try:
+        check_program(program)
+        if chosen.ignore and not chosen.resume:
+            raise ValueError("--ignore needs --resume")
+    except ValueError as error:
+        _Parser(prog="vecenv run").error(str(error))
+    resuming = resume_choices(chosen.resume, chosen.ignore) if chosen.resume else {}
+    run(program, fused=chosen.fused, profile=chosen.profile, **resuming)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["run"]:
-        return _run(words[1:])
-    arguments = vars(_parser().parse_args(words))
+        return _run(words)
+    own, program = _split(words) if words[:1] == ["sweep"] else (words, None)
+    arguments = vars(_parser().parse_args(own))
     command = arguments.pop("command")
     try:
-        module = importlib.import_module(f"vecenv._cli.{command if command in ('tune', 'evaluate') else 'agents'}")
+        if program is not None:
+            check_program(program)
+            arguments["program"] = program
+        module = importlib.import_module(f"vecenv._cli.{_MODULES.get(command, 'agents')}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"vecenv: warning: {message}", file=sys.stderr)
-            getattr(module, command)(**arguments)
+            return getattr(module, command)(**arguments) or 0
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -133,4 +176,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
         print(f"vecenv {command}: error: {kind}{' '.join(str(error).split())}", file=sys.stderr)
         return 1
-    return 0

@@ -58,8 +58,11 @@ def inspect(path: str, json: bool, statistics: Statistics) -> None:
         if environment := agent.environment:
             lines.append(("environment", " -> ".join([environment["id"] or "no id", *wrapper_names(environment)])))
         if score := agent.score:
+            error = (
+                f" (standard error {score['standard_error']:.2f})" if score.get("standard_error") is not None else ""
+            )
             lines.append(
-                ("score", f"{score['mean_return']:.2f} over {score['episodes']} episodes of {score['source']}")
+                ("score", f"{score['mean_return']:.2f} over {score['episodes']} episodes of {score['source']}{error}")
             )
         for name, rms in moments.items():
             lines.append((name, f"{rms.count:,.0f} samples, mean {np.ravel(rms.mean)}, std {np.sqrt(rms.var).ravel()}"))

@@ -21,6 +21,8 @@ class Drift:
         self._count = 0
         #: For each feature, the sums of its distance from the training mean, and of its being clipped.
         self._sums = np.zeros((2, sum(part.mean.size for part in self._statistics.values())))
+        #: For each feature, the least and the greatest distance.
+        self._range = np.full(self._sums.shape, [[np.inf], [-np.inf]])
         if self._statistics:
             self._normalizer, self._normalize = normalizer, normalizer.normalize_obs
             normalizer.normalize_obs = self._watch
@@ -34,6 +36,7 @@ class Drift:
             ]
         )
         self._count += len(scores)
+        self._range[:] = np.minimum(self._range[0], scores.min(0)), np.maximum(self._range[1], scores.max(0))
         self._sums += [scores.sum(0), (np.abs(scores) > self._normalizer.clip_obs).sum(0)]
         return self._normalize(batch)
 
@@ -45,16 +48,22 @@ class Drift:
             position -= part.mean.size
         raise IndexError(position)
 
-    def report(self) -> list[str]:
-        """One line for each feature that does not fit, the worst first."""
+    def report(self, is_rebuilt: bool) -> list[str]:
+        """One line for each feature that does not fit, the worst first.
+
+        :param is_rebuilt: whether the environment is known to be that of training.
+        """
         distance, clipped = self._sums / max(self._count, 1)
         bad = [i for i in np.argsort(-np.abs(distance)) if clipped[i] > _CLIPPED or abs(distance[i]) > _FAR]
+        # The distances of a switch's two values multiply to -1, however rarely it was set in training.
+        bad = [i for i in bad if not np.isclose(self._range[0, i] * self._range[1, i], -1, 0.1)]
         lines = [
             f"  {self._name(i)}: {distance[i]:+.1f} standard deviations from its training mean, "
             f"and clipped in {clipped[i]:.0%} of the steps"
             for i in bad[:_MOST_LINES]
         ]
-        heading = f"{len(bad)} of {len(distance)} features do not fit the statistics. Is this the same environment?"
+        heading = f"{len(bad)} of {len(distance)} features do not fit the statistics. "
+        heading += "The policy goes where training seldom did." if is_rebuilt else "Is this the same environment?"
         return [heading, *lines] if bad else []
 
     def plot(self, path: Path) -> None:

@@ -89,7 +89,7 @@ def evaluate(
     print(
         f"Mean return {np.mean(returns):.2f} +/- {np.std(returns):.2f} over {episodes} episodes of {length:.0f} steps"
     )
-    for line in drift.report():
+    for line in drift.report(is_rebuilt=not (env or env_kwargs)):
         print(line)
     if plot:
         drift.plot(as_path(plot))

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
@@ -44,7 +45,7 @@ def _native_engines(env: Any) -> list[str]:
 
 def _steps_per_second(env: Any, n_envs: int, options: Any, seconds: float) -> float:
     with ExitStack() as stack:
-        maker: Any = make_atari_env if _is_atari(env) else make_vec_env
+        maker: Callable[..., Any] = make_atari_env if _is_atari(env) else make_vec_env
         if isinstance(options, str):
             venv = maker(env, n_envs, 0, vec_env_cls=options)
         else:

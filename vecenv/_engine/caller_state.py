@@ -1,7 +1,7 @@
 """What a fresh process needs so that the caller's `env_fns` work there as they do in the caller.
 
-Workers never run the caller's script. That is why it needs no `__main__` guard, and why a worker does not
-import torch merely because the script does.
+Unless the program was written for SB3, workers never run its script. That is why it needs no `__main__` guard, and why
+a worker does not import torch merely because the script does.
 """
 
 import importlib
@@ -23,9 +23,10 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from vecenv._engine import script_globals as settings
+from vecenv._engine import script_globals
 from vecenv._engine.pickling import dump_command
-from vecenv._state.modules import own_modules
+from vecenv._engine.top_level import MakeSettings, RunScript
+from vecenv._modules import Owner, own_modules, owner_of
 from vecenv._types import EnvFn
 
 # Only these are imported once and shared by forking. A user's own module is imported by each worker,
@@ -41,12 +42,14 @@ class _RecordingPickler(cloudpickle.Pickler):
         self._modules, self._own = modules, own
         self._reducers = vars(reduction.ForkingPickler)["_extra_reducers"] if for_child else {}
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         # A lambda or a local class travels by value, without the module that it was written in.
         if not (isinstance(obj, type | FunctionType) and "<" in obj.__qualname__):
             self._modules.add(_module_of(obj))
         if isinstance(obj, FunctionType) and (obj.__module__ == "__main__" or "<" in obj.__qualname__):
-            self._modules.update(settings.imports_in(obj.__code__, obj.__globals__.get("__package__") or "", self._own))
+            self._modules.update(
+                script_globals.imports_in(obj.__code__, obj.__globals__.get("__package__") or "", self._own)
+            )
         # Pipes and shared values stay shared. Not torch's tensors: it registers a way that moves them.
         reduce: Any = self._reducers.get(type(obj))
         # A ctypes value is shared only if `multiprocessing` allocated it.
@@ -91,7 +94,7 @@ def _heavy_imports(modules: set[str]) -> list[str]:
     while queue:
         name = queue.pop()
         package = name.partition(".")[0]
-        if name in seen or package in sys.stdlib_module_names or package in ("", "__main__", "numpy", "vecenv"):
+        if name in seen or owner_of(name) in (Owner.PYTHON, Owner.VECENV) or package in ("", "__main__", "numpy"):
             continue
         seen.add(name)
         if package in _PRELOADABLE:
@@ -117,8 +120,9 @@ def _modules_named_in(pickled: bytes) -> set[str]:
 class CallerState:
     """Import paths, the Gymnasium registry and the pickled `env_fns`, as they are in the caller now."""
 
-    def __init__(self, env_fns: Sequence[EnvFn], inherited: Any = None) -> None:
+    def __init__(self, env_fns: Sequence[EnvFn], inherited: Any = None, runs_script: bool = False) -> None:
         modules: set[str] = set()
+        self.set_up = RunScript() if runs_script else MakeSettings()
         self.env_fns = pickle_env_fns(env_fns, modules, inherited)
         self.path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self.argv = list(sys.argv)
@@ -139,8 +143,11 @@ class CallerState:
                 entry = spec.entry_point
                 modules.add(entry.partition(":")[0] if isinstance(entry, str) else _module_of(entry))
         modules |= _modules_named_in(self.env_fns[-1]) if self.env_fns else set()
-        self.watched = settings.watched_modules(modules)
+        self.watched = script_globals.watched_modules(modules)
         self.used = self.watched & modules
+        if runs_script:  # which sets all that the workers expect, and imports what it likes first
+            self.watched, self.used, self.specs = set(), set(), []
+            modules.update(map(_module_of, list(vars(sys.modules["__main__"]).values())))
         self.preload = _heavy_imports(modules)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -165,9 +172,9 @@ class CallerState:
             with suppress(Exception):
                 spec = pickle.loads(data)
                 gym.registry[spec.id] = spec
-        settings.import_all(self.used, self.watched)
+        script_globals.import_all(self.used, self.watched)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """As a last resort, import from where the caller did: its path may have changed since."""
         file = self.files.get(name)
         return importlib.util.spec_from_file_location(name, file) if file and os.path.exists(file) else None
@@ -181,7 +188,7 @@ def _defer_sb3_init() -> None:
         return
     package, loader = importlib.util.module_from_spec(spec), spec.loader
 
-    def finish_import(attribute: str) -> Any:
+    def finish_import(attribute: str) -> object:
         del vars(package)["__getattr__"]
         loader.exec_module(package)
         return getattr(package, attribute)

@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from vecenv._engine import description
+from vecenv._engine.attributes import attributes_of
 from vecenv._engine.shard import Replacement
 from vecenv._state.members import members_of
 
@@ -16,10 +17,12 @@ _ABSENT = object()
 
 
 def describe(env: gym.Env) -> tuple[gym.Space, gym.Space, dict[str, Any], description.Description]:
-    return env.observation_space, env.action_space, env.metadata, description.describe(env)
+    found = description.describe(env)
+    found["attributes"] = attributes_of(env)
+    return env.observation_space, env.action_space, env.metadata, found
 
 
-def get_attr(env: gym.Env, name: str) -> Any:
+def get_attr(env: gym.Env, name: str) -> object:
     return env.get_wrapper_attr(name)
 
 
@@ -31,7 +34,7 @@ def has_attr(env: gym.Env, name: str) -> bool:
     return True
 
 
-def set_attr(env: gym.Env, name: str, value: Any) -> None:
+def set_attr(env: gym.Env, name: str, value: object) -> None:
     """A wrapper that only passes the attribute on, by `__getattr__` or a read-only property, does not have it."""
     for member in members_of(env):
         found = inspect.getattr_static(member, name, _ABSENT)
@@ -41,7 +44,7 @@ def set_attr(env: gym.Env, name: str, value: Any) -> None:
     setattr(env, name, value)
 
 
-def env_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def env_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     return env.get_wrapper_attr(name)(*args, **kwargs)
 
 
@@ -55,7 +58,7 @@ def watched_method(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[
     return value, value is None or not same
 
 
-def call_or_get(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_or_get(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     value = env.get_wrapper_attr(name)
     return value(*args, **kwargs) if callable(value) else value
 

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
 
 import gymnasium as gym
 
 from vecenv._engine.failures import ContractError
-from vecenv._state.modules import is_own_module
+from vecenv._modules import is_own
 
 _KNOWN_ENVS = ("gymnasium.envs.", "ale_py.")
 # Once rl-zoo3 is imported, `gym.make` uses its `TimeLimit` for every environment.
@@ -63,12 +62,10 @@ def _is_unchanged_class_of(kind: object, modules: tuple[str, ...]) -> bool:
     if not (isinstance(kind, type) and kind.__module__.startswith(modules)):
         return False
     members = [each for owner in (*kind.__mro__, sys.modules[kind.__module__]) for each in vars(owner).values()]
-    return not any(
-        isinstance(each, FunctionType) and is_own_module(each.__globals__.get("__name__")) for each in members
-    )
+    return not any(isinstance(each, FunctionType) and is_own(each) for each in members)
 
 
-def as_gymnasium(env: Any) -> gym.Env:
+def as_gymnasium(env: object) -> gym.Env:
     """Return `env`, through shimmy if it is a legacy `gym.Env`."""
     if isinstance(env, gym.vector.VectorEnv):
         raise ContractError("is itself a vector environment. Use vecenv.NativeVecEnv(envs) for that.", TypeError)

@@ -3,12 +3,14 @@
 import inspect
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypedDict
 
 import gymnasium as gym
 import numpy as np
 
+from vecenv._secrets import may_be_secret
 from vecenv._state.members import members_of
 
 #: The attribute in which `make_vec_env` notes a wrapper's class, its arguments and what it was put around.
@@ -30,7 +32,7 @@ class _WrapperFacts(TypedDict, total=False):
     optional: bool
     #: Whether it is Gymnasium's `NormalizeObservation`, or a subclass.
     normalizes: bool
-    #: Only in memory: the arguments that have their constructor's default.
+    #: Only in memory: the arguments that have their constructor's default, and are no secret.
     defaults: list[str]
 
 
@@ -53,8 +55,10 @@ class _Factory(TypedDict, total=False):
     monitor: int
     #: Only in memory: whether it has a further monitor that writes a file, which building it again would empty.
     own_log: bool
-    #: Only in memory: the arguments that have their constructor's default.
+    #: Only in memory: as for a wrapper.
     defaults: list[str]
+    #: The plain attributes of the environment and its wrappers; see attributes.py.
+    attributes: dict[str, Any]
 
 
 class Description(_Factory):
@@ -102,7 +106,7 @@ def describe(env: gym.Env) -> Description:
         elif not (kind.__module__.startswith(_LIBRARIES) and kind.__name__ in _ADDED_BY_MAKE + _WATCHING):
             entry: WrapperEntry = {"name": class_name(kind), "kwargs": plain_arguments(kwargs), "implied": implied}
             entry["optional"] = TRAINING_ONLY in state or is_optional(kind) or _is_monitor(kind)
-            entry["defaults"] = _at_default(kind, kwargs)
+            entry["defaults"] = _plain_defaults(kind, kwargs)
             if isinstance(env, gym.wrappers.NormalizeObservation):
                 entry["normalizes"] = True
             wrappers.insert(0, entry)
@@ -118,16 +122,21 @@ def describe(env: gym.Env) -> Description:
         found["arguments"], repeatable = vars(env)[MADE_WITH]
         if repeatable:
             found["entry_point"] = class_name(type(env))
-    found["defaults"] = _at_default(type(env), found.get("arguments") or found["kwargs"])
+    found["defaults"] = _plain_defaults(type(env), found.get("arguments") or found["kwargs"])
     return found
 
 
-def _at_default(kind: type, kwargs: dict[str, Any] | None) -> list[str]:
+def defaults_of(make: Callable[..., object]) -> dict[str, object]:
     with suppress(TypeError, ValueError):  # it has no signature
-        parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-        texts = {name: each.default for name, each in parameters.items() if type(each.default) is str}
-        return [name for name, value in (kwargs or {}).items() if type(value) is str and texts.get(name) == value]
-    return []
+        parameters = inspect.signature(make).parameters
+        return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    return {}
+
+
+def _plain_defaults(kind: type, kwargs: dict[str, Any] | None) -> list[str]:
+    defaults, texts = defaults_of(kind), {name: each for name, each in (kwargs or {}).items() if type(each) is str}
+    same = [name for name, text in texts.items() if type(defaults.get(name)) is str and defaults[name] == text]
+    return [name for name in same if not may_be_secret(name, texts[name]) and texts[name] not in os.environ.values()]
 
 
 def _arguments_taken(kind: type[gym.Wrapper], recorded: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -155,7 +164,7 @@ def plain_arguments(kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
         return None
 
 
-def _to_json(value: Any) -> Any:
+def _to_json(value: object) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if type(value) is float and not math.isfinite(value):
@@ -173,7 +182,7 @@ def _to_json(value: Any) -> Any:
     raise TypeError(type(value))
 
 
-def arguments_from(value: Any) -> Any:
+def arguments_from(value: object) -> Any:
     """The inverse of `plain_arguments`."""
     match value:
         case {"$float": text}:

@@ -63,7 +63,7 @@ def _label(error: BaseException, place: str) -> None:
         vars(error).setdefault("__notes__", []).append(f"Raised in {place}.")
 
 
-def _try_pickle(value: Any) -> bytes:
+def _try_pickle(value: object) -> bytes:
     try:
         return dump_reply(value)
     except Exception:

@@ -5,26 +5,25 @@ import pickle
 import sys
 from functools import reduce
 from pickle import loads
-from typing import Any
 
 import cloudpickle
 
 __all__ = ["dump_command", "dump_reply", "loads"]
 
 
-def _from_main(qualname: str) -> Any:
+def _from_main(qualname: str) -> object:
     return reduce(getattr, qualname.split("."), sys.modules["__main__"])
 
 
 class _ReplyPickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         # The caller has the script's classes already. A copy sent back would overwrite their methods.
         if isinstance(obj, type) and obj.__module__ == "__main__" and "<locals>" not in obj.__qualname__:
             return _from_main, (obj.__qualname__,)
         return super().reducer_override(obj)
 
 
-def dump_command(value: Any) -> bytes:
+def dump_command(value: object) -> bytes:
     """Pickle for a worker, which has never imported the caller's `__main__`."""
     try:
         data = pickle.dumps(value, 5)
@@ -35,7 +34,7 @@ def dump_command(value: Any) -> bytes:
     return cloudpickle.dumps(value, 5)
 
 
-def dump_reply(value: Any) -> bytes:
+def dump_reply(value: object) -> bytes:
     """Pickle for the caller."""
     try:
         return pickle.dumps(value, 5)

@@ -72,7 +72,7 @@ def place(scheduler: Scheduler, n_workers: WorkerCount, inline: InlineWorker | N
 
     workers = launch(ranges := split(n_envs, n_shards), inline)
     remote = workers[bool(inline) :]
-    state = transport.unsettled if transport and remote else None
+    state = transport.state_to_compare if transport and remote else None
     compared = carry_settings(scheduler, remote, state) if state else []
     left_over = build(workers, ranges)
     build(launch(left_over, None), left_over)

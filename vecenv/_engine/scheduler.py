@@ -38,8 +38,8 @@ class Scheduler:
         self.expected: Collection[int] = ()
         #: True after a step or a reset that failed or was interrupted, so that its results are lost.
         self.out_of_step = False
-        #: How many whole steps have been begun, by anyone.
-        self.n_steps = 0
+        #: How many whole steps and resets have been begun, by anyone.
+        self.n_steps = self.n_resets = 0
         #: The values of the call that followed the latest step; see `FollowSteps`.
         self.follow_ups: list[Any] | None = None
         self._pid = os.getpid()
@@ -78,7 +78,7 @@ class Scheduler:
 
     def step_wait(self) -> list[Info]:
         """Wait for every environment, and return the infos. The rest is in `buffer`."""
-        self._settle(self.workers)
+        self._drop_pending_replies(self.workers)
         results, self._results, self.expected = self._results, {}, ()
         if self.restarts:
             self.restarts.note_seen(self.buffer, ...)
@@ -125,6 +125,7 @@ class Scheduler:
         if self.restarts:
             self.restarts.note_seeds(seeds)
         self.out_of_step = True
+        self.n_resets += 1
         self.ask(
             {w: Reset(w.indices, [seeds[i] for i in w.indices], [options[i] for i in w.indices]) for w in self.workers},
         )
@@ -163,14 +164,14 @@ class Scheduler:
     def ask(self, requests: dict[Worker, Command]) -> dict[Worker, list[Any]]:
         """Run anything but a step on several workers at once. A worker that is replaced meanwhile is asked again."""
         self.check_alive(requests)
-        self._settle(requests)
+        self._drop_pending_replies(requests)
         self._answers = {}
         answers = self._answers
         try:
             while waiting := [worker for worker in requests if worker not in answers]:
                 for worker in waiting:
                     worker.submit(requests[worker])
-                self._settle(waiting)
+                self._drop_pending_replies(waiting)
         finally:
             for worker in requests:
                 if worker.command is requests[worker]:
@@ -199,7 +200,7 @@ class Scheduler:
         if failures:
             raise failures[0].error
 
-    def _settle(self, workers: Collection[Worker]) -> None:
+    def _drop_pending_replies(self, workers: Collection[Worker]) -> None:
         """Wait until `workers` are idle."""
         try:
             for worker in workers:

@@ -7,6 +7,7 @@ one that each import makes for itself, such as a generator or a port, and it sta
 import dis
 import importlib
 import importlib.util
+import io
 import pickle
 import sys
 import types
@@ -17,10 +18,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from vecenv._as_imported import AS_IMPORTED
+from vecenv._modules import Owner, is_own, module_of, own_modules, owner_of, package_of
 from vecenv._state import contents
 from vecenv._state.fingerprints import Fingerprinter
 from vecenv._state.kinds import CACHED_FUNCTION, Kind, kind_of
-from vecenv._state.modules import WELL_KNOWN, is_own_module, module_of, own_modules, package_of
 from vecenv._state.walking import MAX_ELEMENTS, is_client, is_library_object
 
 #: A module's name, and then the entries that lead from its globals to a value.
@@ -30,18 +32,19 @@ _TASKS = tuple(f"gymnasium.envs.{family}." for family in ("box2d", "classic_cont
 _MAX_DEPTH = 8
 
 
-class Mark(NamedTuple):
+class TypedFingerprint(NamedTuple):
     type: str
-    #: None for an object whose entries have marks of their own.
+    #: None for an object whose entries have fingerprints of their own.
     digest: bytes | None
 
 
-Survey = dict[Path, Mark]
+ModuleFingerprints = dict[Path, TypedFingerprint]
 
 
 def watched_modules(used: Iterable[str]) -> set[str]:
     """The imported modules in which a setting could matter to environments that refer to the modules `used`."""
-    simulators = set(map(package_of, used)) - WELL_KNOWN - sys.stdlib_module_names - {"", "cloudpickle", "ray"}
+    simulators = {package_of(name) for name in used if owner_of(name) in (Owner.USER, Owner.OTHER_LIBRARY)}
+    simulators -= {"", "cloudpickle", "ray"}
     loaded = [name for name, module in list(sys.modules.items()) if type(module) is types.ModuleType]
     libraries = {name for name in loaded if name.startswith(_TASKS) or package_of(name) in simulators}
     return (own_modules().keys() | libraries) - {"__main__"}
@@ -69,7 +72,7 @@ def import_all(used: Iterable[str], watched: Collection[str]) -> None:
             with suppress(Exception):  # the environment will meet it again, and report it
                 importlib.import_module(name)
         waiting = set()
-        for name in [name for name in imported(watched) if name not in scanned and is_own_module(name)]:
+        for name in [name for name in imported(watched) if name not in scanned and is_own(name)]:
             scanned.add(name)
             spec: Any = sys.modules[name].__spec__
             if hasattr(spec and spec.loader, "get_code"):
@@ -81,7 +84,7 @@ def imported(watched: Collection[str]) -> list[str]:
     return sorted(sys.modules.keys() & watched)
 
 
-def _held_by(value: Any, module: str) -> contents.Contents | None:
+def _held_by(value: object, module: str) -> contents.Contents | None:
     """The entries of an object that is compared entry by entry."""
     if isinstance(value, type | types.FunctionType):
         return contents.read(value) if module_of(value) == module else None
@@ -95,11 +98,11 @@ def _held_by(value: Any, module: str) -> contents.Contents | None:
 
 def _globals_of(module: str) -> contents.Contents:
     """A library's private names are its own business."""
-    hidden = "__" if is_own_module(module) else "_"
+    hidden = "__" if is_own(module) else "_"
     return {name: each for name, each in list(vars(sys.modules[module]).items()) if not name.startswith(hidden)}
 
 
-def _values_in(modules: Sequence[str]) -> Iterator[tuple[Path, Any, Mark]]:
+def _values_in(modules: Sequence[str]) -> Iterator[tuple[Path, Any, TypedFingerprint]]:
     fingerprint = Fingerprinter(is_client=is_client)
     queue = deque[tuple[Path, Any]](((m, name), each) for m in modules for name, each in _globals_of(m).items())
     first_paths: dict[int, Path] = {}
@@ -109,36 +112,45 @@ def _values_in(modules: Sequence[str]) -> Iterator[tuple[Path, Any, Mark]]:
             continue  # a package gains an attribute for each of its modules that is imported
         label = type(value).__qualname__
         if len(path) > _MAX_DEPTH or (held := _held_by(value, path[0])) is None:
-            yield path, value, Mark(label, fingerprint(value).digest)
+            yield path, value, TypedFingerprint(label, fingerprint(value).digest)
         elif first_paths.setdefault(id(value), path) != path:
-            yield path, value, Mark(label, repr(first_paths[id(value)]).encode())
+            yield path, value, TypedFingerprint(label, repr(first_paths[id(value)]).encode())
         else:
             queue += (((*path, entry), each) for entry, each in held.items())
-            yield path, value, Mark(_name_of(value), None)
+            yield path, value, TypedFingerprint(_name_of(value), None)
 
 
-def _name_of(value: Any) -> str:
+def _name_of(value: object) -> str:
     if isinstance(value, types.FunctionType):
         return f"{value.__code__.co_name} {value.__code__.co_firstlineno} {value.__globals__.get('__name__')}"
     return value.__qualname__ if isinstance(value, type) else type(value).__qualname__
 
 
-def survey(modules: Sequence[str]) -> Survey:
-    """Return a mark of each global and class attribute of `modules`, and of what those hold."""
-    return {path: mark for path, _, mark in _values_in(modules)}
+def fingerprint_modules(modules: Sequence[str]) -> ModuleFingerprints:
+    """Return a fingerprint of each global and class attribute of `modules`, and of what those hold."""
+    return {path: found for path, _, found in _values_in(modules)}
 
 
-def differences(ours: Survey, fresh: Sequence[Survey]) -> list[Path]:
-    """Return where `ours` has what none of the `fresh` imports would have made, outermost paths only."""
+def differences(
+    ours: ModuleFingerprints, fresh: Sequence[ModuleFingerprints], assigned: Collection[Path] = ()
+) -> list[Path]:
+    """Return where `ours` has what none of the `fresh` imports would have made, outermost paths only.
+
+    :param assigned: the paths that are settings even if each import has another value there.
+    """
     found: list[Path] = []
     for path in {**ours, **fresh[0]}:
         if len(path) > 2 and not all(path[:-1] in each and each[path[:-1]] == ours.get(path[:-1]) for each in fresh):
             continue
-        mark, theirs = ours.get(path), {each.get(path) for each in fresh}
-        other_type = mark and None not in theirs and mark.type not in {each and each.type for each in theirs}
-        if mark not in theirs and (len(theirs) == 1 or other_type):
+        own, theirs = ours.get(path), {each.get(path) for each in fresh}
+        other_type = own and None not in theirs and own.type not in {each and each.type for each in theirs}
+        if own not in theirs and (len(theirs) == 1 or other_type or path in assigned):
             found.append(path)
     return found
+
+
+def assigned_since_import(modules: Sequence[str]) -> set[Path]:
+    return {path for path, value, _ in _values_in(modules) if AS_IMPORTED.get(path, value) is not value}
 
 
 def name_of(path: Path) -> str:
@@ -151,18 +163,41 @@ def _is_decorated(value: object, path: Path) -> bool:
     return named and module_of(value) not in (path[0], "__main__")
 
 
-def pack(modules: Sequence[str], paths: Sequence[Path], fresh: Survey) -> bytes:
+def _refers_to(value: object, ids: Collection[int]) -> bool:
+    found = []
+
+    class Finder(cloudpickle.Pickler):
+        def persistent_id(self, part: object) -> None:
+            found.append(id(part) in ids)
+
+    with suppress(Exception):  # the caller deals with a value that has no pickle
+        Finder(io.BytesIO()).dump(value)
+    return any(found)
+
+
+def pack(modules: Sequence[str], paths: Sequence[Path], fresh: ModuleFingerprints) -> bytes:
     """Return the values at `paths`, for `apply`. Raise if one cannot be sent."""
     wanted, fingerprint = set(paths), Fingerprinter(is_client=is_client)
     values = {path: value for path, value, _ in _values_in(modules) if path in wanted}
+    # What a module defines only in the first process is no setting, and SB3's workers would lack it too.
+    only_here = {
+        id(value)
+        for path, value in values.items()
+        if isinstance(value, type | types.FunctionType)
+        and path not in fresh
+        and path == (module_of(value), value.__qualname__)
+    }
     for path, value in list(values.items()):
+        if only_here and _refers_to(value, only_here):
+            wanted.remove(path)
+            continue
         try:
             found = fingerprint(value)
             if found.has_handle or found.has_unknown:
                 raise TypeError("it holds a file, a lock, a connection or the like")
             cloudpickle.dumps(value, 5)
         except Exception as error:
-            in_library = not (is_own_module(path[0]) or is_own_module(module_of(value)))
+            in_library = not (is_own(path[0]) or is_own(value))
             is_as_imported = path in fresh and fresh[path].type == type(value).__qualname__
             if in_library or (is_as_imported and (is_library_object(value) or _is_decorated(value, path))):
                 wanted.remove(path)  # what a library has opened for this process

@@ -132,7 +132,9 @@ class Shard:
                     rewards[index] = reward
                 except TypeError:
                     rewards[index] = _one_number(reward)  # type: ignore[call-overload]
-                if lines:
+                if (terminated or (truncated and observation is None)) and self._autoreset:
+                    pass  # nothing learns from it, so it may be anything, as in SB3
+                elif lines:
                     try:
                         lines[index][:] = observation
                     except (TypeError, ValueError):
@@ -225,7 +227,7 @@ class Shard:
                 failures.append(Failure(index, "close()", error))
         return failures
 
-    def _call_one(self, index: int, call: Call) -> Any:
+    def _call_one(self, index: int, call: Call) -> object:
         env = self.envs[index - self.start]
         value = call.function(env, *call.args)
         if call.may_change and (journal := journal_of(env)):

@@ -48,7 +48,7 @@ def snapshot_info(info: Any) -> dict[str, Any]:
     return copy
 
 
-def bad_info_value(key: Any, error: Exception) -> ContractError:
+def bad_info_value(key: object, error: Exception) -> ContractError:
     """The error for an info value that can be neither copied nor pickled."""
     return ContractError(
         f"returned info[{key!r}], which cannot be copied ({error}). Leave it out, or put plain data there.", TypeError

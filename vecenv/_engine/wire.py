@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import Space
 
-from vecenv._engine import script_globals as settings
+from vecenv._engine import script_globals
 from vecenv._engine.failures import ContractError, Failure
 from vecenv._engine.pickling import dump_command, dump_reply, loads
 from vecenv._engine.protocol import Command, Invoke, Reply, Reset, Restart, Step
 from vecenv._engine.shard import Shard
 from vecenv._engine.snapshots import bad_info_value
 from vecenv._engine.step_buffer import StepBuffer
+from vecenv._engine.top_level import UNSENT, deliver
 from vecenv._types import EnvFn
 
 # Pickling one NumPy scalar or small array costs microseconds. Both travel as plain Python values instead.
@@ -46,6 +47,8 @@ class Load(Command):
     env_fns: Mapping[int, bytes]
     #: What the script has set in those modules.
     settings: bytes
+    #: Does first what the script's top level does for SB3's workers.
+    set_up: Callable[[], object]
 
 
 @dataclass
@@ -78,7 +81,8 @@ def decode_reply(data: bytes, command: Command, buffer: StepBuffer | None) -> Re
     """The caller's half of a reply. Results that came in the message are stored in `buffer`."""
     if not data:
         return Reply([{"TimeLimit.truncated": False} for _ in command.indices], {}, [])
-    values, reset_infos, failures, packed, exported = loads(data)
+    values, reset_infos, failures, packed, exported, records = loads(data)
+    deliver(records)
     for info, key, code in packed:
         info[key] = _UNPACKERS[code](info[key])
     if exported and buffer:
@@ -112,24 +116,22 @@ class Host:
                     actions = np.ndarray(shape, dtype, self.memory, offset)[indices[0] : indices[-1] + 1]
                     self._shared_message, self._shared_step = data, Step(indices, actions)
                     return self._repeat_step()
-                case Load(indices, env_fns, packed):
+                case Load(indices, env_fns, packed, set_up):
                     self.shard.start = indices[0]
-                    self._env_fns.update(dict.fromkeys(env_fns, partial(_fail_again, packed)))
-                    settings.apply(packed)
-                    self._env_fns.update({index: _load_env_fn(each) for index, each in env_fns.items()})
+                    self._env_fns.update(_load(env_fns, packed, set_up))
                 case Attach(_, space, n_envs, open_memory, prepare_process, mail):
                     self.memory, self.mail = open_memory() if open_memory else None, mail
                     self.shard.buffer = StepBuffer(space, n_envs, self.memory)
                     if prepare_process:
                         prepare_process()
         except Exception as error:
-            return dump_reply(([], {}, [Failure(index, f"the unpacking of {moment}", error)], (), None))
+            return dump_reply(([], {}, [Failure(index, f"the unpacking of {moment}", error)], (), None, []))
         return self._encode(command, self.shard.execute(command))
 
     def _repeat_step(self) -> bytes:
         step = self._shared_step
         values, reset_infos, failures = reply = self.shard.step(step.indices, step.actions.copy())
-        if not (reset_infos or failures):
+        if not (reset_infos or failures or UNSENT):
             for info in values:
                 if type(info) is not dict or len(info) != 1 or info["TimeLimit.truncated"] is not False:
                     break
@@ -148,11 +150,12 @@ class Host:
                             pack, code = _PACKERS[type(value)]
                             info[key] = pack(value)
                             packed.append((info, key, code))
-        exported = None
+        exported, records = None, UNSENT[:]
+        del UNSENT[: len(records)]
         if isinstance(command, Step | Reset | Restart) and not self.shard.buffer.shared:
             exported = [_pack_array(column) for column in self.shard.buffer.export(indices, not stepped)]
         try:
-            return dump_reply((values, reset_infos, failures, packed, exported))
+            return dump_reply((values, reset_infos, failures, packed, exported, records))
         except Exception as error:
             failures = [*failures, *_unpicklable(command, reply, error)]
             failed = {failure.index for failure in failures}
@@ -160,13 +163,22 @@ class Host:
             kept = set(map(id, values))
             reset_infos = {index: info for index, info in reset_infos.items() if index not in failed}
             packed = [entry for entry in packed if id(entry[0]) in kept]
-            return dump_reply((values, reset_infos, failures, packed, exported if _picklable(exported) else None))
+            return dump_reply(
+                (values, reset_infos, failures, packed, exported if _picklable(exported) else None, records)
+            )
 
 
-def _fail_again(packed: bytes) -> NoReturn:
-    """Stands for each `env_fn` if the settings could not be made, since nobody waits for that reply."""
-    settings.apply(packed)
-    raise RuntimeError("What the script set in its modules could not be set in this worker.")
+def _load(env_fns: Mapping[int, bytes], settings: bytes, set_up: Callable[[], object]) -> dict[int, EnvFn]:
+    try:
+        set_up()
+        script_globals.apply(settings)
+    except Exception as error:  # nobody waits for this reply, so fail when the environment is built
+        return dict.fromkeys(env_fns, partial(_raise, error))
+    return {index: _load_env_fn(each) for index, each in env_fns.items()}
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _load_env_fn(pickled: bytes) -> EnvFn:

@@ -78,7 +78,7 @@ class Transport(ABC):
     """Starts and ends the workers of one vector environment."""
 
     #: What the workers start from, if they have yet to compare their modules with the caller's.
-    unsettled: CallerState | None = None
+    state_to_compare: CallerState | None = None
 
     @abstractmethod
     def usable_cores(self) -> int:

@@ -1,4 +1,4 @@
-"""Runs a comparison with SB3 once, and so that no run notices the random numbers that it draws."""
+"""Runs a comparison with SB3 once, so that no run notices: it draws none of its numbers, and calls none of its code."""
 
 import importlib
 import os
@@ -13,6 +13,8 @@ from typing import Any, ParamSpec
 
 import torch
 
+from vecenv._gate.internals import has_global_step_hook
+from vecenv._gate.releases import has_patches
 from vecenv._gate.stock import generators_kept
 
 _P = ParamSpec("_P")
@@ -32,7 +34,8 @@ def self_check(function: Callable[_P, bool]) -> Callable[_P, None]:
         if args not in failures:
             with _ONE_AT_A_TIME:
                 if args not in failures:
-                    failures[args] = (_failure if _is_alone() else _failure_in_a_new_process)(function, args)
+                    is_safe_here = _is_alone() and not has_patches() and not has_global_step_hook()
+                    failures[args] = (_failure if is_safe_here else _failure_in_a_new_process)(function, args)
         if failures[args]:
             raise RuntimeError(failures[args])
 

@@ -41,9 +41,12 @@ def has_tensor_hook(tensors: Iterable[Tensor]) -> bool:
 
 
 def has_step_hook(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) or has_global_step_hook()
+
+
+def has_global_step_hook() -> bool:
     home = sys.modules[torch.optim.Optimizer.__module__]
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or home._global_optimizer_pre_hooks or home._global_optimizer_post_hooks)
+    return bool(home._global_optimizer_pre_hooks or home._global_optimizer_post_hooks)
 
 
 def operations_are_intercepted() -> bool:

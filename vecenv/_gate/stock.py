@@ -1,45 +1,67 @@
 """Tells whether an object is as SB3 or torch made it, and notices when that changes."""
 
+import inspect
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import is_
 from types import FunctionType
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from vecenv._gate import internals
+from vecenv._gate.releases import NotStock, References, check_function, function_in, is_library_code
+from vecenv._modules import Owner, owner_of
 
-# The last two supply the decorator with which torch marks a method as deprecated.
-_LIBRARIES = ("stable_baselines3", "sb3_contrib", "torch", "typing_extensions", "warnings")
 # The plain attributes of modules that a `Structure` depends on.
 _SETTINGS = {"action_dist", "observation_space", "share_features_extractor", "use_sde", "normalize_images"}
 _SETTINGS |= {"negative_slope", "alpha", "approximate", "min_val", "max_val", "start_dim", "end_dim"}
 _AUTOCAST_BY_DEVICE = torch.__version__ >= "2.4"
-#: For each class that was found to be stock: its tables of attributes, their contents then, and its methods' names.
-_checked: dict[tuple[type, type], tuple[list[Mapping], list[dict], frozenset[str]]] = {}
+#: The methods that no fast path stands in for. They build or store an object, which is then examined as it is.
+_ONLY_CALLED = frozenset(
+    [
+        "_build",
+        "_build_mlp_extractor",
+        "_get_constructor_parameters",
+        "_update_features_extractor",
+        "init_weights",
+        "load",
+        "load_from_vector",
+        "make_actor",
+        "make_critic",
+        "make_features_extractor",
+        "make_q_net",
+        "make_quantile_net",
+        "parameters_to_vector",
+        "proba_distribution_net",
+        "save",
+    ]
+)
 
 
-class NotStock(Exception):
-    """A fast path cannot stand in for some object. The message says why, and follows the word "because"."""
+class _StockClass(NamedTuple):
+    #: The tables of attributes of a class and its bases, and what they held when it was found to be stock.
+    tables: list[Mapping]
+    contents: list[dict]
+    methods: frozenset[str]
+    references: References
 
 
-def is_library_code(function: object) -> bool:
-    """Whether SB3 or torch defined the function. Unlike `__module__`, a decorator does not copy this."""
-    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] in _LIBRARIES
+_checked: dict[tuple[type, type], _StockClass] = {}
 
 
 def check_stock(instance: object, base: type) -> None:
-    """Raise `NotStock` unless `instance` has the methods of `base` as the library wrote them, but for `__init__`."""
+    """Raise `NotStock` unless `instance` has the methods of `base` as a recorded release wrote them."""
     kind = type(instance)
     known = _checked.get((kind, base))
-    if known is None or known[0] != known[1]:
+    if known is None or known.tables != known.contents or not known.references.unchanged():
         tables: list[Mapping] = [vars(each) for each in kind.__mro__[:-1]]
-        known = _checked[kind, base] = tables, [*map(dict, tables)], _stock_methods(kind, base)
-    if not known[2].isdisjoint(vars(instance)):
-        raise NotStock(f"{kind.__name__}.{min(known[2].intersection(vars(instance)))} is overridden")
+        known = _checked[kind, base] = _StockClass(tables, [*map(dict, tables)], *_stock_methods(kind, base))
+    if not known.methods.isdisjoint(vars(instance)):
+        raise NotStock(f"{kind.__name__}.{min(known.methods.intersection(vars(instance)))} is overridden")
 
 
 def is_stock(instance: object) -> bool:
@@ -51,19 +73,24 @@ def is_stock(instance: object) -> bool:
     return True
 
 
-def _stock_methods(kind: type, base: type) -> frozenset[str]:
+def _stock_methods(kind: type, base: type) -> tuple[frozenset[str], References]:
     if not issubclass(kind, base):
         raise NotStock(f"a {kind.__name__} stands in the place of a {base.__name__}")
     inherited = {name: value for each in base.__mro__[::-1] for name, value in vars(each).items()}
+    references = References()
     for each in kind.__mro__[:-1]:
         for name, value in vars(each).items():
-            if each in base.__mro__:
-                replaced = isinstance(value, FunctionType) and not is_library_code(value)
-            else:
+            if name in ("__init__", "__annotate_func__") or (each in base.__mro__ and name in _ONLY_CALLED):
+                continue
+            if each not in base.__mro__:
                 replaced = callable(inherited.get(name)) or isinstance(inherited.get(name), property | staticmethod)
-            if replaced and name not in ("__init__", "__annotate_func__"):
+            elif replaced := callable(function := function_in(value)):
+                replaced = not is_library_code(function)
+                if not replaced and owner_of(each) is Owner.SB3:
+                    references.update(check_function(inspect.unwrap(function)))  # as from torch.no_grad
+            if replaced:
                 raise NotStock(f"{kind.__name__}.{name} is overridden")
-    return frozenset(name for name, value in inherited.items() if isinstance(value, FunctionType))
+    return frozenset(name for name, value in inherited.items() if isinstance(value, FunctionType)), references
 
 
 def check_module(module: nn.Module, base: type, children: Iterable[str] | None = ()) -> None:
@@ -107,6 +134,10 @@ class Watch:
         self._contents = [*map(dict, self._compared)]
         places = [(vars(each), name) for each in modules for name in _SETTINGS.intersection(vars(each))]
         places += [(table, name) for table in parameters for name in table]
+        places += [
+            place for (kind, _), known in _checked.items() if kind in classes for place in known.references.places()
+        ]
+        places = [*{(id(holder), name): (holder, name) for holder, name in places}.values()]
         self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
         self._values = [holder[name] for holder, name in places]
 

@@ -14,10 +14,13 @@ from stable_baselines3.td3 import policies as td3
 from torch import nn
 
 from vecenv._gate import internals
-from vecenv._gate.stock import NotStock, check_module, check_stock
+from vecenv._gate.releases import NotStock, check_class
+from vecenv._gate.stock import check_module, check_stock
 from vecenv._lazy import contrib_class, maskable_policy_class
 
 ELEMENTWISE = (nn.Flatten, nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Hardtanh, nn.PReLU, nn.Mish)
+#: The fused path adds the class that a parameter has while its gradient waits.
+PARAMETER_CLASSES: set[type] = {nn.Parameter}
 #: Modules that only apply their children, in this order.
 _CHAINS = {FlattenExtractor: ("flatten",), NatureCNN: ("cnn", "linear")}
 _EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
@@ -92,12 +95,12 @@ def describe(policy: Any) -> Structure:
     if base not in on_policy:
         check_module(policy, base, structure.networks)
     for parameter in policy.parameters():
-        if type(parameter) is not nn.Parameter or not parameter.is_cpu or parameter.dtype != torch.float32:
+        if type(parameter) not in PARAMETER_CLASSES or not parameter.is_cpu or parameter.dtype != torch.float32:
             raise NotStock(f"it has a {type(parameter).__name__} of {parameter.dtype} on {parameter.device.type}")
     return structure
 
 
-def _memories(policy: Any) -> list[str]:
+def _memories(policy: BasePolicy) -> list[str]:
     """The names of what a recurrent policy has between its features and its bodies."""
     kinds = {"lstm_actor": nn.LSTM, "lstm_critic": nn.LSTM, "critic": nn.Linear}
     names = [name for name in kinds if getattr(policy, name) is not None]
@@ -160,6 +163,10 @@ def _exactly(instance: object, kinds: Sequence[type]) -> object:
     if type(instance) not in kinds:
         raise NotStock(f"it uses a {type(instance).__name__}")
     check_stock(instance, type(instance))
+    if bijector := vars(instance).get("bijector"):
+        check_stock(bijector, sb3.TanhBijector)
+    if isinstance(instance, contrib_class("common.maskable.distributions", "MaskableDistribution")):
+        check_class(contrib_class("common.maskable.distributions", "MaskableCategorical"))
     return instance
 
 
@@ -189,3 +196,16 @@ def check_gradients(parameters: Sequence[nn.Parameter]) -> None:
     """Accept parameters whose gradients nothing intercepts."""
     if internals.has_tensor_hook(parameters):
         raise NotStock("one of its parameters has a hook")
+
+
+def shares_parameters(structure: Structure) -> bool:
+    """Whether two networks have a parameter in common, other than through an extractor that SB3 itself shares."""
+    owners: dict[int, object] = {}
+    models = {network.model: None for network in structure.networks.values()}
+    for model in models:
+        is_borrowed = model is not structure.policy and vars(model).get("share_features_extractor")
+        borrowed = set(model.get_submodule("features_extractor").parameters()) if is_borrowed else set()
+        for parameter in (each for each in model.parameters() if each not in borrowed and each.numel()):
+            if owners.setdefault(parameter.data_ptr(), model) is not model:
+                return True
+    return False

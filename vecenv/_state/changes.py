@@ -1,18 +1,21 @@
 """What a run has changed of what the script built: finding it, saving it, and making the same changes later."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from operator import is_
 from types import GeneratorType
 from typing import Any, NamedTuple, TypedDict
 
+from vecenv._modules import loaded_classes
+from vecenv._program import how_to_ignore
+from vecenv._secrets import Secrets, may_be_secret, secret_variables
 from vecenv._state import contents, pickles
 from vecenv._state.contents import GONE, ITEMS, STATE, Entry
 from vecenv._state.fingerprints import Fingerprint
 from vecenv._state.handle_values import access_to
 from vecenv._state.inventory import NEW_HANDLE, Built, Inventory, NotCopied, is_listed, label_of
-from vecenv._state.kinds import Kind, kind_of
-from vecenv._state.modules import loaded_classes
+from vecenv._state.kinds import Kind, is_picture, kind_of
 from vecenv._state.walking import MAX_ELEMENTS, children, is_client
 
 # How an entry has changed. The order of a dict's keys counts as a further entry.
@@ -129,14 +132,19 @@ def save(
     inventory: Inventory, changes: Sequence[Change], replaced: Sequence[Built], extras: Mapping[Any, Any]
 ) -> tuple[Section, list[Change]]:
     """Return the changes and `extras` in one pickle, which has each object once; and those that would not go in."""
-    opened = _new_handles(inventory, changes)
+    # A picture that the run has made is copied, unless its holder has a new handle that only its own code can make.
+    waiting = {each.built for each in changes if each.is_handle and not is_picture(each.value)}
+    changes = [each for each in changes if not (each.is_handle and each.built in waiting and is_picture(each.value))]
+    opened = {path: handle for path, handle in _new_handles(inventory, changes).items() if not is_picture(handle)}
+    texts = [(source, text) for source, text in inventory.texts().items() if may_be_secret(str(source[1]), text)]
+    secrets = Secrets([*secret_variables(), *texts])
     handles = {id(handle): path for path, handle in opened.items()}
     by_value = {id(each.value) for each in replaced}
     references: dict[str, str] = {}
 
     def dumps(value: object) -> bytes:
         references.clear()
-        return pickles.dumps(value, path_of)
+        return pickles.dumps(value, path_of, secrets)
 
     def path_of(value: object) -> str | None:
         if (built := inventory.of(value)) and id(value) not in by_value:
@@ -153,7 +161,7 @@ def save(
             ([(each.built.path, each.entry, each.how, value) for each, value in zip(kept, values)], dict(extras))
         )
 
-    kept, failed = [each for each in changes if not each.is_handle], []
+    kept, failed = [each for each in changes if not each.is_handle or is_picture(each.value)], []
     for path, handle in opened.items():
         if access := access_to(handle):
             refill = Change(Built(path, handle, Kind.HANDLE, path), ITEMS, REFILLED)
@@ -177,7 +185,9 @@ def save(
         for each in dict.fromkeys(change.built for change in kept)
         if each in needed or not contents.is_tensor(each.value)
     ]
-    return {"targets": targets, "references": references, "values": values}, failed
+    return {"targets": targets, "references": references, "values": values}, [
+        each for each in failed if not is_picture(each.value)
+    ]
 
 
 def _succeeds(function: Callable[[object], object], argument: object) -> bool:
@@ -235,11 +245,24 @@ def restore(
         if path.startswith(NEW_HANDLE) and path not in handles and not is_listed(label_of(path), left):
             raise ValueError(
                 f"The run had opened {label_of(path)}, which this launch has not. Open it in the constructor or in "
-                "_on_training_start, or list what holds it in ignore."
+                f"_on_training_start, or pass {how_to_ignore([label_of(path)])}."
             )
         return inventory.built[path].value if path in inventory.built else handles.get(path)
 
-    saved, extras = pickles.loads(section["values"], find)
+    def find_text(source: str | tuple[str, Entry]) -> str:
+        """A text that may be a secret is this launch's own."""
+        label = source if isinstance(source, str) else label_of(source[0] + contents.spelled(source[1]))
+        text = os.environ.get(source) if isinstance(source, str) else texts.get(source)
+        if text is None and not is_listed(label, left):
+            raise ValueError(
+                f"The run had copied the text in {'the environment variable ' * isinstance(source, str)}{label}, which "
+                f"is not saved, and which this launch lacks. Set it again, or pass {how_to_ignore([label])} for an "
+                "empty one."
+            )
+        return text or ""
+
+    texts = inventory.texts()
+    saved, extras = pickles.loads(section["values"], find, find_text)
     written = set()
     for path, entry, how, value in saved:
         if how == REFILLED and (access := access_to(handle := find(path))):
@@ -256,6 +279,6 @@ def restore(
                 contents.write(built.value, entry, (*built.entries[entry], *value) if how == APPENDED else value)
         except ValueError as error:
             raise ValueError(
-                f"{label} cannot be put back: {error}. Change the script back, or list it in ignore."
+                f"{label} cannot be put back: {error}. Change the script back, or pass {how_to_ignore([label])}."
             ) from None
     return extras, written

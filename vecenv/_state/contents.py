@@ -1,7 +1,7 @@
 """Reads what one object holds, entry by entry, and writes an entry back, so that all who hold the object see it."""
 
 import array
-import dis
+import ctypes
 import functools
 import gc
 import importlib
@@ -16,9 +16,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from vecenv._modules import is_own, loaded_classes, module_of
 from vecenv._state.handle_values import access_to
-from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, slots_of
-from vecenv._state.modules import is_own_module, loaded_classes, module_of
+from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, Unreadable, slots_of
 
 #: The name of an attribute, or `(key,)` for an item of a dict, or one of the two names below.
 Entry: TypeAlias = str | tuple[Any]
@@ -27,6 +27,8 @@ Contents: TypeAlias = dict[Entry, Any]
 ITEMS, STATE = "[items]", "[state]"
 #: The only entry of a handle whose values can no longer be read, as after its manager has ended.
 GONE = "<gone>"
+#: The entry of a set from which `pop` has taken.
+POP_ORDER = "<order>"
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
 #: With this class attribute, one of vecenv's classes says under which lasting name each of its private attributes is
 #: saved. None leaves the attribute out.
@@ -38,7 +40,7 @@ _NOT_STATE = {
     "stable_baselines3.common.monitor.Monitor": "t_start results_writer",
     "stable_baselines3.common.vec_env.vec_monitor.VecMonitor": "t_start results_writer",
     "stable_baselines3.common.vec_env.base_vec_env.VecEnv": "class_attributes metadata render_mode closed waiting "
-    "_vecenv_recipe _vecenv_kept",
+    "reset _vecenv_recipe _vecenv_kept",
     "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv": "envs actions keys buf_obs buf_rews "
     "buf_dones buf_infos",
     "stable_baselines3.common.vec_env.vec_video_recorder.VecVideoRecorder": "env recorded_frames",
@@ -46,7 +48,8 @@ _NOT_STATE = {
     "stable_baselines3.common.callbacks.BaseCallback": "locals globals",
     # The last five are the steps in flight of the asynchronous mixins.
     "stable_baselines3.common.base_class.BaseAlgorithm": "env device verbose tensorboard_log start_time "
-    "_total_timesteps _logger _custom_logger _vec_normalize_env _feed _arrived _callback _flight _collectors",
+    "_fast_paths fused _total_timesteps _logger _custom_logger _vec_normalize_env "
+    "_feed _arrived _callback _flight _collectors",
     # These are emptied for each rollout.
     "stable_baselines3.common.buffers.RolloutBuffer": "observations actions rewards returns episode_starts values "
     "log_probs advantages pos full generator_ready action_masks hidden_states_pi cell_states_pi hidden_states_vf "
@@ -84,7 +87,7 @@ def saved_names(kind: type) -> dict[str, str | None]:
     return names
 
 
-def read(value: Any) -> Contents:
+def read(value: object) -> Contents:
     """Return the contents of a fillable object. Nothing is copied deeply."""
     if access := access_to(value):
         with suppress(OSError, EOFError, TypeError):  # the last from shared memory that was closed
@@ -133,29 +136,45 @@ def _is_class_state(name: str, attribute: object) -> bool:
 
 
 def _cache_contents(function: Any) -> Contents:
-    """Python shows a cache's results only to its garbage collector. An unbounded one has them in a plain dict."""
+    """Python shows a cache's results only to its garbage collector: in a plain dict, or if it is bounded, in turn."""
     found: Contents = {"__wrapped__": function.__wrapped__}
     held = [each for each in gc.get_referents(function) if each is not vars(function)]
     if function.cache_info().maxsize is None:
         return found | {"<cache>": tuple(each for each in held if type(each) is dict)}
-    own = [each for each in held if is_own_module(module_of(type(each))) or isinstance(each, GENERATORS)]
-    found["<results>"] = tuple(own)
-    # A bounded cache cannot be filled from outside, so the next launch would call the function again.
-    return found | ({"<misses>": function.cache_info().misses} if _changes_state(function.__wrapped__) else {})
+    if type(function.__wrapped__) is not types.FunctionType or not is_own(function.__wrapped__):
+        return found
+    # Its class comes first. Then each call, the oldest first, is a key, a result and the class of their link.
+    size, is_typed, calls = function.cache_info().currsize, function.cache_parameters()["typed"], []
+    mark = next(each for each in held[1 + 3 * size :] if type(each) is object)
+    for key, result in zip(held[1 : 1 + 3 * size : 3], held[2 : 2 + 3 * size : 3]):
+        parts = key if type(key) is tuple else (key,)
+        n_args = next((place for place, each in enumerate(parts) if each is mark), None)
+        if n_args is None:
+            calls.append((parts[: len(parts) // 2] if is_typed else parts, (), result))
+        else:
+            named = parts[n_args + 1 :]
+            calls.append((parts[:n_args], named[: (len(named) - n_args) // 3 * 2] if is_typed else named, result))
+    return found | {ITEMS: tuple(calls)}
 
 
-def _changes_state(function: object) -> bool:
-    """Whether its code assigns to a variable outside it, or names a generator of random numbers."""
-    if type(function) is not types.FunctionType or not is_own_module(function.__module__):
-        return False
-    outer = function.__code__.co_freevars
-    return any(
-        each.opname == "STORE_GLOBAL"
-        or (each.opname == "STORE_DEREF" and each.argval in outer)
-        or (each.opcode in dis.hasname and each.argval in ("random", "np_random"))
-        or (each.opname == "LOAD_GLOBAL" and isinstance(function.__globals__.get(each.argval), GENERATORS))
-        for code in code_in(function.__code__)
-        for each in dis.get_instructions(code)
+def _fill_cache(function: Any, calls: tuple[tuple[tuple[object, ...], tuple[Any, ...], object], ...]) -> None:
+    """A bounded cache only takes what its function returns. So that gets code that returns each result in turn."""
+    wrapped, code = function.__wrapped__, function.__wrapped__.__code__
+    returns_a_constant = (lambda *_, **__: None).__code__.replace(co_freevars=code.co_freevars)
+    function.cache_clear()
+    try:
+        for args, named, result in calls:
+            wrapped.__code__ = returns_a_constant.replace(co_consts=(result,))
+            function(*args, **dict(zip(named[::2], named[1::2])))
+    finally:
+        wrapped.__code__ = code
+
+
+def _was_popped(members: set[object]) -> bool:
+    """CPython's `pop` goes on from a place that the set remembers, and that nothing can put back."""
+    return (
+        ctypes.c_ssize_t.from_address(id(members) + object.__basicsize__ + 5 * ctypes.sizeof(ctypes.c_ssize_t)).value
+        > 0
     )
 
 
@@ -166,7 +185,10 @@ def _elements(value: Any) -> Contents:
             return {ITEMS: tuple(items)}
         return {(key,): item for key, item in items if key != "__builtins__"}
     if isinstance(value, list | deque | set):
-        return {ITEMS: frozenset(value) if isinstance(value, set) else tuple(value)}
+        if not isinstance(value, set):
+            return {ITEMS: tuple(value)}
+        order: Contents = {POP_ORDER: Unreadable(len(value))} if len(value) > 1 and _was_popped(value) else {}
+        return {ITEMS: frozenset(value), **order}
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject and not value.dtype.names:
             return {ITEMS: tuple(value.flat)}
@@ -210,7 +232,7 @@ def is_writable(entry: Entry) -> bool:
     return not (isinstance(entry, str) and entry.startswith("<"))
 
 
-def _attribute_of(kind: Any, entry: str) -> str:
+def _attribute_of(kind: type, entry: str) -> str:
     return next((name for name, saved in saved_names(kind).items() if saved == entry), entry)
 
 
@@ -251,6 +273,8 @@ def delete(target: Any, entry: Entry) -> None:
 
 
 def _write_items(target: Any, items: Any) -> None:
+    if type(target) is CACHED_FUNCTION:
+        return _fill_cache(target, items)
     if isinstance(target, np.ndarray):
         for position, item in zip(np.ndindex(target.shape), items, strict=True):
             target[position] = item
@@ -314,7 +338,7 @@ def spelled(entry: Entry) -> str:
     """Return the entry as the end of a path: ".level" or "['level']"."""
     if isinstance(entry, tuple):
         return f"[{entry[0].item() if isinstance(entry[0], np.generic) else entry[0]!r}]"
-    return "" if entry in (ITEMS, STATE, GONE, "cell_contents") else f".{entry.strip('<>')}"
+    return "" if entry in (ITEMS, STATE, GONE, "cell_contents", POP_ORDER) else f".{entry.strip('<>')}"
 
 
 def code_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -1,6 +1,7 @@
 """How one environment is kept: by its own pair of methods, by its attributes, or by repeating its episode."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
 from types import GeneratorType
 from typing import Any
 
@@ -12,7 +13,7 @@ from vecenv._state.fingerprints import Fingerprinter
 from vecenv._state.inventory import GROUP_END, Inventory, NotCopied
 from vecenv._state.journal import Episode, Journal, journal_of
 from vecenv._state.members import members_of, named_members
-from vecenv._state.tasks import Task
+from vecenv._state.tasks import Fact, Task
 
 #: What an environment needs besides its attributes: "states", by member; or the "episode", and what was "before" it.
 Extras = dict[str, Any]
@@ -31,8 +32,10 @@ class KeptEnvironment:
         self._givers = {name: member for name, member in self.members.items() if _gives_its_state(member)}
         #: As the script built it.
         self.task: Task
+        self.code: dict[str, Fact]
         #: The labels of the task's facts that earlier launches have seen the run change.
         self.changed_earlier: Collection[str] = ()
+        self._journal: Journal | None = None
         inventory.add_roots({f"{name}{GROUP_END}{label}": member for label, member in self.members.items()})
 
     def look(self, fingerprint: Fingerprinter) -> Task:
@@ -40,7 +43,8 @@ class KeptEnvironment:
 
     def start_journal(self) -> None:
         if not (self._givers or journal_of(self.env)):
-            Journal(self.env, self.task.globals, self._inventory.is_outside)
+            self._journal = self._journal or Journal(self.env, self.task.globals, self._inventory.is_outside)
+            self._journal.start()
 
     def stop_journal(self) -> None:
         if journal := journal_of(self.env):
@@ -56,6 +60,8 @@ class KeptEnvironment:
             return False
         if self._givers or not (journal := journal_of(self.env)):
             return bool(self._givers)
+        if unknown.entry == contents.POP_ORDER:  # putting the set's members back would undo the repetition
+            return False
         if isinstance(unknown.value, GeneratorType):  # only one that the episode itself has made
             return not any(each is unknown.value for _, held in journal.before for each in held.values())
         return True
@@ -108,9 +114,6 @@ def _state_of(name: str, member: Any, fingerprint: Fingerprinter) -> object:
     return state
 
 
-def read_logs(env: gym.Env) -> logs.Logs:
-    return logs.read(logs.monitor_parts("Monitor", members_of(env)))
-
-
-def restore_logs(env: gym.Env, saved: logs.Logs) -> None:
-    logs.restore(logs.monitor_parts("Monitor", members_of(env)), saved)
+def with_logs(env: gym.Env, function: Callable[..., logs.Logs | None], copies: Path, *args: object) -> logs.Logs | None:
+    """Call one of the functions in `logs` on the parts of the environment's monitors."""
+    return function(logs.monitor_parts("Monitor", members_of(env), copies), *args)

@@ -1,6 +1,7 @@
 """Digests that are equal for equal values, in this process and in any other."""
 
 import enum
+import gc
 import hashlib
 import logging
 import marshal
@@ -8,14 +9,14 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv._modules import module_of
 from vecenv._state import contents
-from vecenv._state.kinds import CACHED_FUNCTION, PLAIN, Kind, kind_of
-from vecenv._state.modules import module_of
+from vecenv._state.kinds import CACHED_FUNCTION, PLAIN, Kind, Unreadable, kind_of
 
 # Later versions of marshal's format depend on which strings are the same object.
 _MARSHAL_VERSION = 2
@@ -70,6 +71,13 @@ class Fingerprinter:
         """The values of an array count even though the array itself has a path."""
         return _of_array(value) if entry == contents.STATE and value is holder else self(value)
 
+    def of_many(self, value: Any) -> Fingerprint:
+        """For what is too long to be walked. Plain data then takes a hundredth of the time, and has other digests."""
+        try:
+            return Fingerprint(_digest(marshal.dumps(value, _MARSHAL_VERSION)))
+        except ValueError:
+            return self(value)
+
     def _of(self, value: Any) -> Fingerprint:
         if type(value) in PLAIN:
             return Fingerprint(_digest(marshal.dumps(value, _MARSHAL_VERSION)))
@@ -80,10 +88,12 @@ class Fingerprinter:
             self._seen[id(value)] = value, self._read(value)
         return self._seen[id(value)][1]
 
-    def _read(self, value: Any) -> Fingerprint:
+    def _read(self, value: object) -> Fingerprint:
         kind, label = kind_of(value), type(value).__qualname__
         if kind in (Kind.HANDLE, Kind.LOCK) or self._is_client(value):
             return _of_text("handle", label)._replace(has_handle=True)
+        if type(value) is Unreadable:
+            return _of_text(value.sign)._replace(has_unknown=True)
         if isinstance(value, type) or type(value) is CACHED_FUNCTION or kind is Kind.CONSTANT:
             return _of_constant(value)
         if type(value) is types.FunctionType:
@@ -93,7 +103,11 @@ class Fingerprinter:
         if kind is Kind.OPAQUE:
             return self.of_opaque(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return _of_array(value)
+            return (
+                _joined(label, [_of_array(value), self._of(vars(value))])
+                if getattr(value, "__dict__", None)
+                else _of_array(value)
+            )
         if contents.is_tensor(value):
             return _of_tensor(value)
         held = contents.read(value)
@@ -105,12 +119,14 @@ class Fingerprinter:
         found = [self._of(part) for part in parts]
         return _joined(label, found if ordered else sorted(found))
 
-    def of_opaque(self, value: Any) -> Fingerprint:
+    def of_opaque(self, value: object) -> Fingerprint:
         """Of its contents, even if it has a path."""
         label = type(value).__qualname__
         if isinstance(value, types.GeneratorType):  # it cannot be saved, but one can tell whether it has moved on
             frame = value.gi_frame
-            position = (frame.f_lasti, *frame.f_locals.values()) if frame else ()
+            # The iterators of its loops and of `yield from` are no variables, and only the collector sees them.
+            held = [each for each in gc.get_referents(value, frame) if isinstance(each, Iterator)] if frame else []
+            position = (frame.f_lasti, *frame.f_locals.values(), *held) if frame else ()
             return self._of_parts(label, position, ordered=True)._replace(has_unknown=True)
         digester = _Digester(value, self._of)
         try:
@@ -132,14 +148,14 @@ class _Digester(pickle.Pickler):
     def write(self, data: bytes) -> None:
         self.digest.update(pickle.PickleBuffer(data).raw())
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         if value is self._root or type(value) in (tuple, dict, pickle.PickleBuffer):
             return None
         self.parts.append(self._fingerprint(value))
         return 0
 
 
-def _of_constant(value: Any) -> Fingerprint:
+def _of_constant(value: object) -> Fingerprint:
     if type(value) is types.FunctionType:  # by its code, since a decorator copies the names of what it wraps
         code = value.__code__
         body = (code.co_code, code.co_names, [each for each in code.co_consts if type(each) in PLAIN])

@@ -19,13 +19,13 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 
+from vecenv._modules import is_own
 from vecenv._state import contents, pickles
 from vecenv._state.contents import ITEMS, STATE
 from vecenv._state.inventory import is_listed
 from vecenv._state.journal import Episode, journal_of
 from vecenv._state.kinds import PLAIN, Kind, kind_of
 from vecenv._state.members import named_members, unique
-from vecenv._state.modules import is_own_module, module_of
 from vecenv._state.processes import keeper_of
 from vecenv._state.tasks import digest_of_file
 
@@ -49,7 +49,7 @@ def _entry_for(target: object, name: str) -> str | None:
     return lasting if lasting and lasting in renamed.values() else renamed.get(name, name)
 
 
-def _read(value: Any) -> dict[Any, Any]:
+def _read(value: object) -> dict[Any, Any]:
     if isinstance(value, dict | list | deque | set):
         return {ITEMS: tuple(value.items() if isinstance(value, dict) else value), **getattr(value, "__dict__", {})}
     if isinstance(value, FunctionType):
@@ -59,7 +59,7 @@ def _read(value: Any) -> dict[Any, Any]:
         found = {name: value.__globals__[name] for name in names if name in value.__globals__}
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
             found |= zip([name], contents.read(cell).values())
-        return found if is_own_module(module_of(value)) else {}
+        return found if is_own(value) else {}
     if type(value) is np.ndarray:
         return {ITEMS: value}
     if contents.is_mujoco(value) or contents.is_tensor(value) or isinstance(value, type):
@@ -98,10 +98,10 @@ def _children(holder: object) -> Iterator[tuple[str, Any]]:
             for position, item in enumerate(value):
                 key, item = item if isinstance(holder, dict) else (None, item)
                 yield from _unwrapped(f"[{key!r}]" if isinstance(key, str | int) else f"[{position}]", item)
-    yield from (("", kind) for kind in type(holder).__mro__ if is_own_module(module_of(kind)))
+    yield from (("", kind) for kind in type(holder).__mro__ if is_own(kind))
 
 
-def _unwrapped(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _unwrapped(path: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         value = value.func, value.args, value.keywords
     elif isinstance(value, MethodType):
@@ -146,7 +146,7 @@ def restore(saved: Saved, objects: Mapping[str, Any], shared: list[Any], ignore:
     return {key: value for (path, key), value in values.items() if not path}
 
 
-def _mark(value: Any) -> object:
+def _mark(value: object) -> object:
     """What this format recorded of a plain value or of data, or None for anything else."""
     if value is None or type(value) in (bool, int, float) or (type(value) is str and len(value) < 1000):
         return value

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._modules import is_own, module_of
 from vecenv._state import contents
-from vecenv._state.contents import STATE, Contents, Entry
+from vecenv._state.contents import ITEMS, STATE, Contents, Entry
 from vecenv._state.fingerprints import Fingerprint, Fingerprinter
 from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import Kind, kind_of
 from vecenv._state.members import unique
-from vecenv._state.modules import is_own_module, module_of
-from vecenv._state.walking import LARGE_BYTES, arrays_in, children, is_client, is_library_object
+from vecenv._state.walking import LARGE_BYTES, MAX_ELEMENTS, arrays_in, children, is_client, is_library_object
 
 #: Between the name of an environment and the rest of a path, as in "env[3]|Task.level".
 GROUP_END = "|"
@@ -168,8 +168,25 @@ class Inventory:
     def entries_of(self, built: Built, fingerprint: Fingerprinter) -> Iterator[tuple[Entry, Any, Fingerprint]]:
         if built.kind is Kind.OPAQUE:
             yield STATE, built.value, fingerprint.of_opaque(built.value)
-        for entry, value in built.read().items():
-            yield entry, value, fingerprint.of_entry(built.value, entry, value)
+        held = built.read()
+        for entry, value in held.items():
+            is_long = len(held) > MAX_ELEMENTS or (
+                entry == ITEMS and type(value) is tuple and len(value) > MAX_ELEMENTS
+            )
+            yield (
+                entry,
+                value,
+                fingerprint.of_many(value) if is_long else fingerprint.of_entry(built.value, entry, value),
+            )
+
+    def texts(self) -> dict[tuple[str, Entry], str]:
+        """The texts that the script has built, by their holder's path and their entry."""
+        return {
+            (built.path, entry): value
+            for built in self.built.values()
+            for entry, value in built.entries.items()
+            if type(value) is str
+        }
 
     def is_inside_a_client(self, built: Built) -> bool:
         """A library's object may have opened a connection since it was built."""
@@ -199,7 +216,7 @@ def _reached_from(holder: Built, held: Contents) -> Iterator[tuple[str, Any]]:
     if holder.kind is not Kind.FILLABLE:
         return
     for kind in value.__mro__[1:] if isinstance(value, type) else (type(value),):
-        if is_own_module(module_of(kind)):
+        if is_own(kind):
             yield f"{module_of(kind)}.{kind.__qualname__}", kind
     # In a worker, a function of the script has globals of its own.
     if type(value) is types.FunctionType:

@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from vecenv._modules import loaded_classes
 from vecenv._state import contents
 from vecenv._state.contents import ITEMS, STATE, Contents
 from vecenv._state.kinds import Kind, kind_of
 from vecenv._state.members import members_of
-from vecenv._state.modules import loaded_classes
 from vecenv._state.walking import children
 
 #: An episode that is longer is not kept.
@@ -43,12 +43,16 @@ class Journal:
 
     def __init__(self, env: gym.Env, variables: list[tuple[Any, str]], is_outside: Callable[[object], bool]) -> None:
         self._env, self._variables, self._is_outside = env, variables, is_outside
-        self._shadowed: dict[str, Any] = {name: vars(env)[name] for name in ("step", "reset") if name in vars(env)}
-        self._step, self._reset = env.step, env.reset
         self._episode: Episode | None = None
         self._latest: tuple[Any, ...] = ()
         #: Objects, each with its contents before the episode's reset.
         self.before: list[tuple[Any, Contents]] = []
+
+    def start(self) -> None:
+        """After `stop`, it goes on with the same episode, which may span two calls of `learn`."""
+        env = self._env
+        self._shadowed: dict[str, Any] = {name: vars(env)[name] for name in ("step", "reset") if name in vars(env)}
+        self._step, self._reset = env.step, env.reset
         vars(env).update(step=self.step, reset=self.reset)
 
     def stop(self) -> None:
@@ -62,7 +66,7 @@ class Journal:
         self._latest = result[:1]
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[Any, ...]:
         if (episode := self._episode) and len(episode.actions) < _MAX_STEPS:
             episode.actions.append(
                 action.copy()
@@ -109,7 +113,7 @@ class Journal:
             for _, child in children(holder, held):
                 if id(child) not in seen and kind_of(child) is Kind.FILLABLE and not self._is_outside(child):
                     seen.add(id(child))
-                    queue.append(child)
+                    (queue.appendleft if isinstance(child, contents.GENERATORS) else queue.append)(child)
 
     def replay(self, episode: Episode) -> bool:
         """Return whether the environment ends up as it did before. Its attributes must be as before the reset."""
@@ -128,7 +132,7 @@ class Journal:
         return data_equivalence(tuple(result), tuple(episode.latest), exact=True)
 
 
-def _kept_apart(holder: object, entry: contents.Entry, value: Any) -> object:
+def _kept_apart(holder: object, entry: contents.Entry, value: object) -> object:
     """Copy what changes in place and has no contents of its own to note."""
     if isinstance(value, np.ndarray) and (entry == STATE or contents.is_mujoco(holder)):
         return value.copy()

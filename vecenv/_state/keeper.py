@@ -11,13 +11,14 @@ from typing import Any, TypedDict
 import gymnasium as gym
 import numpy as np
 
+from vecenv._after_import import AfterImport
+from vecenv._modules import is_own_file, is_own_spec, own_modules
 from vecenv._state import changes, contents
 from vecenv._state.changes import Change, Section, find_changes
+from vecenv._state.code import code_facts
 from vecenv._state.contents import Entry
 from vecenv._state.environments import Extras, KeptEnvironment
 from vecenv._state.inventory import Inventory, is_listed
-from vecenv._state.late_imports import LateImports
-from vecenv._state.modules import is_own_file, own_modules
 from vecenv._state.tasks import SavedFacts, Task, differences, saved_facts, task_fingerprinter
 
 #: The attribute in which an environment or a backend holds the keeper of its latest run, for a later call.
@@ -31,6 +32,8 @@ class SavedProcess(TypedDict):
     #: Each environment's facts. Those with none of the user's code also have a section for another process.
     tasks: dict[str, SavedFacts]
     portable: dict[str, Section]
+    #: Each environment's functions and methods. Runs of earlier releases lack it.
+    code: dict[str, SavedFacts]
     modules: list[str]
     generators: dict[str, Any]
     #: The labels of what may have changed and could not be saved.
@@ -44,8 +47,8 @@ class Keeper:
         self.folder, self.inventory = folder, Inventory(boundaries)
         self.environments: dict[str, KeptEnvironment] = {}
         self.ignore: Collection[str] = ()
-        self.started = self._settled = False
-        self._late_imports = LateImports(self._note_module)
+        self.started = self._is_set_up = False
+        self._late_imports = AfterImport(is_own_spec, self._note_module)
         self._modules: set[str] = set()
         #: The digests of the changed entries when the last call ended. None before that.
         self._at_the_stop: dict[tuple[str, Entry], bytes] | None = None
@@ -96,14 +99,15 @@ class Keeper:
         for kept in self.environments.values():
             if "task" not in vars(kept):
                 kept.task = kept.look(fingerprint)
-            if not self._settled or kept.task.may_hide_state:
+                kept.code = code_facts(kept.task.functions, kept.members.values())
+            if not self._is_set_up or kept.task.may_hide_state:
                 kept.start_journal()
         self._late_imports.install()
         self.started = True
 
-    def settle(self) -> None:
+    def end_setup(self) -> None:
         """`learn` has set everything up. What that has changed is saved from now on, even if it changes back."""
-        self._settled = True
+        self._is_set_up = True
         for change in find_changes(self.inventory).changes:
             if change.how == changes.SET and not (change.built.group or change.is_handle):
                 change.built.digests[change.entry] = b""
@@ -114,7 +118,7 @@ class Keeper:
 
     def stop(self) -> None:
         self._late_imports.remove()
-        self.started = self._settled = False
+        self.started = self._is_set_up = False
         for kept in self.environments.values():
             kept.stop_journal()
         found = find_changes(self.inventory)
@@ -158,6 +162,7 @@ class Keeper:
             "section": section,
             "tasks": facts,
             "portable": portable,
+            "code": {name: saved_facts(kept.code, kept.code, (), salt) for name, kept in self.environments.items()},
             "modules": sorted({root for _, _, root, _ in section["targets"]} & self._modules),
             "generators": contents.global_generators(),
             "lost": list(dict.fromkeys(each.label for each in (*lost, *failed))),
@@ -177,13 +182,16 @@ class Keeper:
         unreached = {id(change) for change in idle if id(change.built.value) not in reached}
         return [change for change in unknown if id(change) not in unreached]
 
-    def compare(self, tasks: Mapping[str, SavedFacts], salt: bytes) -> dict[str, list[str]]:
+    def compare(
+        self, tasks: Mapping[str, SavedFacts], code: Mapping[str, SavedFacts], salt: bytes
+    ) -> dict[str, list[str]]:
         """For each environment, the labels of what makes it another task than the saved one."""
         found = {}
         for name in tasks.keys() & self.environments.keys():
             kept = self.environments[name]
             kept.changed_earlier = [label for label, (digests, _) in tasks[name].items() if digests is None]
-            found[name] = differences(tasks[name], kept.task.facts, salt, self.ignore)
+            found[name] = differences(tasks[name], kept.task.facts, salt, self.ignore, counts_new=name in code)
+            found[name] += differences(code[name], kept.code, salt, self.ignore) if name in code else []
         return found
 
     def without_a_place(self, sections: list[Section], modules: Collection[str]) -> list[str]:

@@ -9,16 +9,18 @@ import logging
 import os
 import random
 import struct
+import sys
 import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from vecenv._state.handle_values import access_to
-from vecenv._state.modules import is_loaded_by_path, is_own_module, loaded_classes, module_of, package_of
+from vecenv._modules import Owner, claim, is_loaded_by_path, is_own, loaded_classes, module_of, owner_of, package_of
+from vecenv._state.handle_values import access_by_class, access_to
 
 
 class Kind(enum.Enum):
@@ -36,11 +38,19 @@ class Kind(enum.Enum):
     LOCK = enum.auto()
 
 
+class Unreadable:
+    """Stands for state that is known to be there, and of which only a sign can be read."""
+
+    def __init__(self, sign: object) -> None:
+        self.sign = sign
+
+
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _CONSTANTS: tuple[Any, ...] = (
     *PLAIN, np.generic, np.dtype, np.ufunc, enum.Enum, os.PathLike, range, slice, logging.Logger, types.ModuleType,
     types.CodeType, types.EllipsisType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType, struct.Struct,
+    Unreadable,
 )  # fmt: skip
 _COMPOUNDS = (
     tuple, frozenset, functools.partial, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType,
@@ -60,36 +70,55 @@ _LOCKS: tuple[Any, ...] = (
     threading.Barrier, threading.local, weakref.ref, *weakref.ProxyTypes, weakref.WeakSet, weakref.WeakKeyDictionary,
     weakref.WeakValueDictionary, weakref.finalize, random.SystemRandom, type(os.environ),
 )  # fmt: skip
-_HANDLES = (
-    "socket.socket", "ssl.SSLContext", "mmap.mmap", "threading.Thread", "subprocess.Popen", "sqlite3.Connection",
-    "sqlite3.Cursor", "logging.Handler", "tempfile.TemporaryDirectory", "concurrent.futures._base.Executor",
-    "asyncio.AbstractEventLoop", "multiprocessing.process.BaseProcess", "multiprocessing.pool.Pool",
-    "multiprocessing.connection._ConnectionBase", "multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue",
-    "multiprocessing.synchronize.SemLock", "multiprocessing.managers.BaseProxy", "multiprocessing.managers.BaseManager",
-    "multiprocessing.shared_memory.SharedMemory", "stable_baselines3.common.logger.Logger", "tqdm.std.tqdm",
-    "torch.utils.tensorboard.SummaryWriter", "matplotlib.artist.Artist", "pygame.Surface", "pygame.time.Clock",
-    "pygame.font.Font", "requests.Session", "zmq.Socket", "zmq.Context", "ray.actor.ActorHandle", "h5py.HLObject",
-    "optuna.Trial", "optuna.Study", "wandb.sdk.wandb_run.Run", "wandb.sdk.wandb_config.Config",
+#: A copy of one of these serves as well as the one that a launch makes.
+PICTURES = "matplotlib.artist.Artist", "pygame.Surface", "pygame.time.Clock"
+#: These only show or log a run, so nothing behind them is an environment's state.
+OUTPUTS = (
+    *PICTURES, "pygame.font.Font", "pygame.mixer.Sound", "logging.Handler", "stable_baselines3.common.logger.Logger",
+    "tqdm.std.tqdm", "torch.utils.tensorboard.SummaryWriter", "wandb.sdk.wandb_run.Run",
+    "wandb.sdk.wandb_config.Config",
 )  # fmt: skip
-_CSV_WRITER = type(csv.writer(io.StringIO()))
+_HANDLES = (
+    *OUTPUTS, "socket.socket", "ssl.SSLContext", "mmap.mmap", "threading.Thread", "subprocess.Popen",
+    "sqlite3.Connection", "sqlite3.Cursor", "tempfile.TemporaryDirectory", "concurrent.futures._base.Executor",
+    "multiprocessing.process.BaseProcess", "multiprocessing.pool.Pool", "multiprocessing.connection._ConnectionBase",
+    "multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue", "multiprocessing.synchronize.SemLock",
+    "multiprocessing.managers.BaseProxy", "multiprocessing.managers.BaseManager",
+    "multiprocessing.shared_memory.SharedMemory", "requests.Session", "zmq.Socket", "zmq.Context",
+    "ray.actor.ActorHandle", "h5py.HLObject", "optuna.Trial", "optuna.Study", "asyncio.AbstractEventLoop",
+)  # fmt: skip
+CSV_WRITER = type(csv.writer(io.StringIO()))
 _IMMUTABLE_TYPE = 1 << 8  # a flag of the classes that native code defines
 _POINTER_BYTES = struct.calcsize("P")
 
 
 def kind_of(value: object) -> Kind:
     if isinstance(value, type):
-        return Kind.FILLABLE if is_own_module(module_of(value)) else Kind.CONSTANT
+        return Kind.FILLABLE if is_own(value) else Kind.CONSTANT
     if type(value) is types.FunctionType:
-        module = value.__globals__.get("__name__")
-        if package_of(module) == "vecenv" and value.__closure__:
+        if owner_of(value) is Owner.VECENV and value.__closure__:
             return Kind.LOCK  # it shadows a method while something is being timed
-        return Kind.FILLABLE if is_own_module(module) else Kind.CONSTANT
+        return Kind.FILLABLE if is_own(value) else Kind.CONSTANT
     if type(value) is types.ModuleType and is_loaded_by_path(value):
         return Kind.FILLABLE
     if type(value) is np.memmap and value.filename is None:
         return Kind.FILLABLE  # a copy of one, which is in memory
     kind = _kind_of_instances(type(value))  # type: ignore[arg-type]
     return Kind.HANDLE if kind in (Kind.FILLABLE, Kind.OPAQUE) and access_to(value) else kind
+
+
+def count_as_own(objects: Iterable[object]) -> None:
+    """The packages that define these, such as a run's environment, are the user's wherever they are installed."""
+    if [each for each in objects if claim(type(each))]:
+        _kind_of_instances.cache_clear()
+        access_by_class.cache_clear()
+
+
+def is_picture(value: object) -> bool:
+    """pygame's window is none, since only pygame can open it."""
+    is_surface = isinstance(value, loaded_classes("pygame.Surface"))
+    is_window = is_surface and value is sys.modules["pygame"].display.get_surface()
+    return isinstance(value, loaded_classes(*PICTURES)) and not is_window
 
 
 @functools.lru_cache(4096)
@@ -99,18 +128,17 @@ def _kind_of_instances(kind: type) -> Kind:
     if issubclass(kind, _LOCKS):
         return Kind.LOCK
     in_memory = issubclass(kind, io.BytesIO | io.StringIO)
-    if not in_memory and issubclass(kind, (io.IOBase, np.memmap, _CSV_WRITER, *loaded_classes(*_HANDLES))):
+    if not in_memory and issubclass(kind, (io.IOBase, np.memmap, CSV_WRITER, *loaded_classes(*_HANDLES))):
         return Kind.HANDLE
     if issubclass(kind, _COMPOUNDS):
         return Kind.COMPOUND
-    if issubclass(kind, np.ndarray) and kind is not np.ndarray:
+    if issubclass(kind, np.ndarray) and kind is not np.ndarray and not is_own(kind):
         return Kind.OPAQUE
     if issubclass(kind, (*_FILLABLES, *loaded_classes(*MUJOCO, "torch.Tensor", "torch.Generator"))):
         return Kind.FILLABLE
     if not _is_pure_python(kind):
         return Kind.OPAQUE
-    ordinary = package_of(module_of(kind)) in ("vecenv", "stable_baselines3", "sb3_contrib")
-    if ordinary or is_own_module(module_of(kind)) or issubclass(kind, loaded_classes(*_WITH_ATTRIBUTES)):
+    if owner_of(kind) in (Owner.USER, Owner.VECENV, Owner.SB3) or issubclass(kind, loaded_classes(*_WITH_ATTRIBUTES)):
         return Kind.FILLABLE
     # A library that says how its objects are pickled knows which of their attributes are only caches.
     pickling = ("__getstate__", "__reduce__", "__reduce_ex__")

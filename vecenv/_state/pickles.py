@@ -1,12 +1,15 @@
 """Pickles in which an object that the script built is only named, so that it comes back as its successor."""
 
+import functools
 import importlib
 import io
+import pickle
 import queue
 import sys
 import threading
 import types
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,32 +17,51 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from vecenv._modules import Owner, is_own, loaded_classes, owner_of
 from vecenv._renamed import Unpickler
+from vecenv._secrets import Secrets
 from vecenv._state import contents
 from vecenv._state.kinds import PLAIN, Kind, kind_of
-from vecenv._state.modules import is_own_module, module_of, package_of
 
 _PUBLIC = ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout")
+_MAX_TEXT_BYTES = 2**12
 _FRESH = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, path_of: Callable[[object], str | None]) -> None:
+    def __init__(self, file: io.BytesIO, path_of: Callable[[object], str | None], secrets: Secrets) -> None:
         super().__init__(file, 5)
-        self._path_of = path_of
+        self._path_of, self._split = path_of, functools.cache(secrets.split)
 
-    def persistent_id(self, value: Any) -> str | None:
-        return None if type(value) in PLAIN else self._path_of(value)
+    def persistent_id(self, value: Any) -> object:
+        """A path; or for a text that holds a secret, the pickle of its parts, which is no text itself."""
+        if type(value) not in PLAIN:
+            return self._path_of(value)
+        is_text = type(value) is str or (type(value) is bytes and len(value) < _MAX_TEXT_BYTES and value.isascii())
+        if (
+            is_text
+            and (parts := self._split(text := value if type(value) is str else value.decode()))
+            and text not in sys.modules
+        ):
+            return bytearray(pickle.dumps((parts, type(value) is bytes)))
+        return None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         kind = type(value)
         if kind is np.ndarray and contents.is_view(value) and (flat := value.base.ravel("K")).base is value.base:
             offset = value.__array_interface__["data"][0] - flat.__array_interface__["data"][0]
             return view_of, (value.base, value.shape, value.dtype, offset, value.strides)
+        if isinstance(value, np.ndarray) and is_own(kind) and not _has_own_pickle(kind):
+            return np.ndarray.view, (np.array(value), kind), getattr(value, "__dict__", {}), None, None, fill
+        if isinstance(value, loaded_classes("pygame.Surface")):
+            pixels = sys.modules["pygame"].image.tostring(value, mode := "RGBA" if value.get_masks()[3] else "RGB")
+            return surface_of, (zlib.compress(pixels, 1), value.get_size(), mode, value.get_colorkey())
+        if isinstance(value, loaded_classes("pygame.time.Clock")):
+            return new_clock, ()
         if contents.is_tensor(value) and (value.device.type != "cpu" or (value.is_leaf and value.grad is not None)):
             gradient = value.grad if value.is_leaf else None
             return tensor_on, (kind, value.detach().cpu(), str(value.device), value.requires_grad, gradient)
-        if kind is types.FunctionType and is_own_module(value.__globals__.get("__name__")):
+        if kind is types.FunctionType and is_own(value):
             return _function_parts(value)
         if kind is types.CellType:
             return empty_cell, (), contents.read(value), None, None, fill
@@ -51,10 +73,14 @@ class _Pickler(cloudpickle.Pickler):
             return queue.Queue, (value.maxsize,), {"queue": value.queue}
         if isinstance(value, type) and (name := _public_name(value)):
             return public_class, name
-        ours = package_of(module_of(kind)) == "vecenv" and kind_of(value) is Kind.FILLABLE
+        ours = owner_of(kind) is Owner.VECENV and kind_of(value) is Kind.FILLABLE
         if ours or isinstance(value, EzPickle):  # the latter's own pickle holds only its constructor's arguments
             return object.__new__, (kind,), contents.read(value) if ours else dict(vars(value)), None, None, fill
         return super().reducer_override(value)
+
+
+def _has_own_pickle(kind: type) -> bool:
+    return any(name in vars(base) for base in kind.__mro__ if is_own(base) for name in ("__reduce__", "__reduce_ex__"))
 
 
 def _function_parts(function: Any) -> tuple[Any, ...]:
@@ -66,7 +92,7 @@ def _function_parts(function: Any) -> tuple[Any, ...]:
 
 
 def _public_name(kind: type) -> tuple[str, str] | None:
-    if package_of(module_of(kind)) != "vecenv":
+    if owner_of(kind) is not Owner.VECENV:
         return None
     packages = (sys.modules[name] for name in _PUBLIC if name in sys.modules)
     name = kind.__name__
@@ -100,6 +126,20 @@ def function_of(code: types.CodeType, variables: Any, closure: Any) -> object:
     return types.FunctionType(code, variables if isinstance(variables, dict) else vars(variables), None, None, closure)
 
 
+def surface_of(pixels: bytes, size: tuple[int, int], mode: str, transparent: object) -> object:
+    """The code that made the surface has started pygame too, and will not run again."""
+    pygame = importlib.import_module("pygame")
+    pygame.font.init()
+    surface = pygame.Surface(size, pygame.SRCALPHA if mode == "RGBA" else 0)
+    surface.blit(pygame.image.fromstring(zlib.decompress(pixels), size, mode), (0, 0), None, pygame.BLEND_RGBA_MAX)
+    surface.set_colorkey(transparent)
+    return surface
+
+
+def new_clock() -> object:
+    return importlib.import_module("pygame").time.Clock()
+
+
 def empty_cell() -> object:
     return types.CellType()
 
@@ -117,14 +157,18 @@ def fill(target: object, held: contents.Contents) -> None:
         contents.write(target, entry, value)
 
 
-def dumps(value: object, path_of: Callable[[object], str | None]) -> bytes:
-    _Pickler(file := io.BytesIO(), path_of).dump(value)
+def dumps(value: object, path_of: Callable[[object], str | None], secrets: Secrets) -> bytes:
+    _Pickler(file := io.BytesIO(), path_of, secrets).dump(value)
     return file.getvalue()
 
 
-def loads(data: bytes, find: Callable[[str], object]) -> Any:
+def loads(data: bytes, find: Callable[[str], object], find_text: Callable[[Any], str] = str) -> Any:
     class Reader(Unpickler):
-        def persistent_load(self, path: str) -> object:
-            return find(path)
+        def persistent_load(self, reference: str | bytearray) -> object:
+            if isinstance(reference, str):
+                return find(reference)
+            parts, is_bytes = pickle.loads(reference)
+            text = "".join(part if isinstance(part, str) else find_text(*part) for part in parts)
+            return text.encode() if is_bytes else text
 
     return Reader(io.BytesIO(data)).load()

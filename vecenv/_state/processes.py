@@ -1,11 +1,12 @@
 """What a run asks of the keeper in each process. Each function runs beside an environment of that process."""
 
 from collections.abc import Collection
-from typing import Any
 
 import gymnasium as gym
 
 from vecenv._state.keeper import KEPT, Keeper
+from vecenv._state.kinds import count_as_own
+from vecenv._state.members import members_of
 
 #: The keepers of the runs that are under way in this process, by their folders.
 RUNNING: dict[str, Keeper] = {}
@@ -20,6 +21,7 @@ def keep(env: gym.Env, name: str, folder: str, ignore: Collection[str], at_once:
 
     :param at_once: False if the caller will start the keeper, once it has added all environments.
     """
+    count_as_own(members_of(env))
     if folder not in RUNNING:
         earlier = vars(env).get(KEPT)
         RUNNING[folder] = keeper = earlier if earlier and earlier.folder == folder else Keeper(folder)
@@ -30,7 +32,7 @@ def keep(env: gym.Env, name: str, folder: str, ignore: Collection[str], at_once:
         RUNNING[folder].start()
 
 
-def call(env: gym.Env, method: str, *args: Any) -> Any:
+def call(env: gym.Env, method: str, *args: object) -> object:
     return getattr(keeper_of(env), method)(*args)
 
 

@@ -15,19 +15,20 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from vecenv._files import is_open_for_writing
+from vecenv._modules import Owner, is_own, loaded_classes, module_of, owner_of, package_of
 from vecenv._state import contents
 from vecenv._state.fingerprints import Fingerprinter
 from vecenv._state.handle_values import access_to
 from vecenv._state.inventory import is_listed, label_of
-from vecenv._state.kinds import CACHED_FUNCTION, PLAIN, Kind, kind_of
-from vecenv._state.modules import is_own_module, module_of, package_of
+from vecenv._state.kinds import CACHED_FUNCTION, CSV_WRITER, OUTPUTS, PLAIN, Kind, kind_of
 from vecenv._state.walking import children, is_client, is_library_object
 
-#: These libraries keep no state of their own outside the objects that they return, but for the global generators.
-_STATELESS = {"cv2", "gymnasium", "mujoco", "numpy", "pandas", "rl_zoo3", "sb3_contrib", "scipy", "stable_baselines3"}
-_STATELESS |= {"torch", "vecenv", "", "__main__", "matplotlib", "networkx", "numba", "PIL", "pygame", "sklearn", "yaml"}
-_STATELESS |= {"pybind11_builtins"}  # only the base of native classes, whose own modules count
-_STATELESS |= sys.stdlib_module_names - {"ctypes", "socket", "subprocess", "http", "urllib", "xmlrpc", "sqlite3"}
+#: Beside the known libraries, these keep no state outside the objects that they return, but for the global generators.
+#: pybind11's module only has the base of native classes, whose own modules count.
+_STATELESS = {"", "matplotlib", "networkx", "numba", "PIL", "pybind11_builtins", "pygame", "sklearn", "tqdm", "yaml"}
+#: These lead to state in native code, or in another process.
+_STATEFUL = {"ale_py", "ctypes", "http", "socket", "sqlite3", "subprocess", "urllib", "xmlrpc"}
 #: Gymnasium's families that keep all their state in attributes.
 _TRANSPARENT = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "gymnasium.envs.mujoco.")
 _MAX_DEPTH, _MAX_ENTRIES = 4, 100
@@ -93,8 +94,10 @@ class Task:
         self._is_outside, self._fingerprint, self._folder = is_outside, fingerprint, folder
         self._names: set[str] = set()
         self._modules: dict[str, types.ModuleType] = {}
-        self._files: dict[str, Fact] = {}
-        self._writes = False
+        self._files: dict[str, str] = {}
+        self._written: set[str] = set()
+        #: The user's functions that it reaches.
+        self.functions: list[types.FunctionType] = []
         self.reached |= {id(member): member for member in members.values()}
         for name, member in members.items():
             self._look_at_member(name, member)
@@ -106,13 +109,14 @@ class Task:
         ]:
             for module, name in sorted(unread, key=lambda pair: (pair[0].__name__, pair[1])):
                 self._look_at_global(vars(module), name)
-        self.may_hide_state |= any(name in sys.modules and not _is_stateless(name) for name in self._names)
-        if not self._writes:  # or a file that it names may be its own output
-            self.facts |= self._files
+        for label, path in self._files.items():
+            # A file that it holds open for writing is its output, and no data.
+            if path not in self._written and not is_open_for_writing(path) and (digest := digest_of_file(path)):
+                self.facts[label] = Fact((digest,), self.facts[label].own)
 
     def _look_at_member(self, name: str, member: object) -> None:
         kinds = type(member).__mro__
-        own = is_own_module(module_of(kinds[0]))
+        own = is_own(kinds[0])
         families = (module_of(kind) for kind in kinds if module_of(kind).startswith("gymnasium.envs."))
         self.may_hide_state |= not all(module.startswith(_TRANSPARENT) for module in families)
         self._look_at_class(kinds[0])
@@ -125,20 +129,25 @@ class Task:
     def _look_at_class(self, kind: type) -> None:
         for base in kind.__mro__:
             self.may_hide_state |= not _is_stateless(module_of(base))
-            if is_own_module(module_of(base)) and id(base) not in self.reached:
+            if is_own(base) and id(base) not in self.reached:
                 self.reached[id(base)], self.has_own_code = base, True
                 for entry, value in contents.read(base).items():
                     self._look(base.__name__ + contents.spelled(entry), value, True, 1, is_fact=not _is_code(value))
 
     def _look_at_function(self, function: types.FunctionType) -> None:
         self.has_own_code = True
+        self.functions.append(function)
         names = {name for code in contents.code_in(function.__code__) for name in code.co_names}
         self._names |= names
+        # A name that is none of its globals may be a module that it imports itself.
+        self.may_hide_state |= any(
+            n in sys.modules and not _is_stateless(n) for n in names - function.__globals__.keys()
+        )
         for name in sorted(names):
             if name in function.__globals__:
                 self._look_at_global(function.__globals__, name)
             for module in (name, f"{function.__globals__.get('__package__')}.{name}"):  # it may import this itself
-                if is_own_module(module):
+                if is_own(module):
                     self._modules[module] = sys.modules[module]
         for entry, value in contents.read(function).items():
             if value is not None:
@@ -155,30 +164,15 @@ class Task:
             # Another function under the same name is another task, but a helper that has come or gone is not.
             self._look(label_of(f"{variables['__name__']}.{name}"), value, not _is_code(value), 1)
 
-    def _look(self, label: str, value: Any, own: bool, depth: int, is_fact: bool = True) -> None:
+    def _look(self, label: str, value: object, own: bool, depth: int, is_fact: bool = True) -> None:
         kind = kind_of(value)
         if self._is_outside(value) or isinstance(value, contents.GENERATORS):
             return
-        if kind is Kind.HANDLE and (access := access_to(value)) and not access.signals:
-            self.reached[id(value)] = value
-            if is_fact:
-                self._note(label, tuple(contents.read(value).items()), own)
-            return
         if kind is Kind.HANDLE or is_client(value):
-            is_file = isinstance(value, io.IOBase | np.memmap)
-            self._writes |= not is_file or (
-                value.flags.writeable if isinstance(value, np.memmap) else not contents.read(value)
-            )
-            self.may_hide_state |= not (
-                is_file and (isinstance(value, np.memmap) or contents.read(value) or _only_writes(value))
-            )
-            if isinstance(value, np.memmap) and not value.flags.writeable:
-                self.facts[label] = Fact((digest_of_file(value.filename) or b"",), own)
-            return
+            return self._look_at_handle(label, value, own, is_fact)
         first_visit = type(value) not in PLAIN and id(value) not in self.reached
-        held = (
-            contents.read(value) if kind is Kind.FILLABLE and not isinstance(value, type | types.FunctionType) else {}
-        )
+        has_entries = kind is Kind.FILLABLE and not isinstance(value, type | types.FunctionType)
+        held = contents.read(value) if has_entries else {}
         by_entry = bool(held) and depth < _MAX_DEPTH and _has_named_entries(value, held)
         if is_fact and not by_entry and not (isinstance(value, gym.Env) and not first_visit):
             self._note(label, value, own)
@@ -188,7 +182,7 @@ class Task:
             return
         self.reached[id(value)] = value
         if isinstance(value, types.ModuleType):
-            self._modules |= {value.__name__: value} if is_own_module(value.__name__) else {}
+            self._modules |= {value.__name__: value} if is_own(value.__name__) else {}
             self.may_hide_state |= not _is_stateless(value.__name__)
         elif isinstance(value, types.FunctionType) and kind is Kind.FILLABLE:
             self._look_at_function(value)
@@ -204,6 +198,23 @@ class Task:
             for _, child in children(value, {contents.ITEMS: value} if kind is Kind.COMPOUND else held):
                 self._look(label, child, own, depth + 1, is_fact=False)
 
+    def _look_at_handle(self, label: str, handle: object, own: bool, is_fact: bool) -> None:
+        if isinstance(handle, loaded_classes(*OUTPUTS)):
+            return
+        if (access := access_to(handle)) and not access.signals:
+            self.reached[id(handle)] = handle
+            if is_fact:
+                self._note(label, tuple(contents.read(handle).items()), own)
+        elif isinstance(handle, np.memmap):
+            if handle.flags.writeable:
+                self._written.add(os.path.realpath(str(handle.filename)))
+            else:
+                self.facts[label] = Fact((digest_of_file(handle.filename) or b"",), own)
+        elif isinstance(handle, io.IOBase) and _only_writes(handle):
+            self._written.add(os.path.realpath(str(getattr(handle, "name", ""))))
+        elif not (isinstance(handle, io.IOBase) and contents.read(handle)) and type(handle) is not CSV_WRITER:
+            self.may_hide_state = True
+
     def _note(self, label: str, value: Any, own: bool) -> None:
         if isinstance(value, str | os.PathLike) and (
             isinstance(value, os.PathLike) or os.sep in value or os.path.exists(value)
@@ -215,7 +226,7 @@ class Task:
                     os.path.relpath(os.path.realpath(value), self._folder),
                 )
                 self.facts[label] = Fact(tuple(self._fingerprint(each).digest for each in spellings), own)
-                self._files |= {label: Fact((digest,), own)} if (digest := digest_of_file(value)) else {}
+                self._files |= {label: spellings[1]} if os.path.isfile(value) else {}
                 return
         number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, enum.Enum)
         found = self._fingerprint(float(value) if number and abs(value) < 2**53 else value)
@@ -231,7 +242,10 @@ def _is_code(value: object) -> bool:
 
 
 def _is_stateless(module: str) -> bool:
-    return package_of(module) in _STATELESS or is_own_module(module) or is_own_module(package_of(module))
+    package = package_of(module)
+    return package in _STATELESS or (
+        package not in _STATEFUL and {owner_of(module), owner_of(package)} != {Owner.OTHER_LIBRARY}
+    )
 
 
 def _only_writes(file: Any) -> bool:
@@ -268,15 +282,23 @@ def saved_facts(
     }
     return {
         label: (
-            None if (label in changed and not fact.is_argument) or label in changed_earlier else _salted(fact, salt),
+            None
+            if (label in changed and not (fact.is_argument and now.get(label, fact).is_argument))
+            or label in changed_earlier
+            else _salted(fact, salt),
             fact.own,
         )
         for label, fact in built.items()
     } | {label: (None, False) for label in [*now, *changed_earlier] if label not in built}
 
 
-def differences(saved: SavedFacts, built: dict[str, Fact], salt: bytes, ignore: Collection[str]) -> list[str]:
-    """The labels of what this script builds otherwise than the saved run's did."""
+def differences(
+    saved: SavedFacts, built: dict[str, Fact], salt: bytes, ignore: Collection[str], counts_new: bool = True
+) -> list[str]:
+    """The labels of what this script builds otherwise than the saved run's did.
+
+    :param counts_new: False for a run of a release that looked at less.
+    """
     state = [label for label, (digests, _) in saved.items() if digests is None]
     found = []
     for label in {**saved, **built}:
@@ -284,6 +306,8 @@ def differences(saved: SavedFacts, built: dict[str, Fact], salt: bytes, ignore: 
             before = saved[label][0]
             differs = before is not None and not any(map(bytes.__eq__, before, _salted(built[label], salt)))
         else:
-            differs = (saved[label][1] if label in saved else built[label].own) and not is_listed(label, state)
+            differs = (saved[label][1] if label in saved else built[label].own and counts_new) and not is_listed(
+                label, state
+            )
         found += [label] * (differs and not is_listed(label, ignore))
     return found

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._modules import Owner, is_own, loaded_classes, module_of, owner_of, package_of
 from vecenv._state import contents
 from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import CONTAINERS, PLAIN, Kind, kind_of
-from vecenv._state.modules import is_own_module, loaded_classes, module_of, package_of
 
 #: The elements of a longer container count as its value, and are not looked at one by one.
 MAX_ELEMENTS = 2000
@@ -32,7 +32,7 @@ def children(holder: object, held: contents.Contents) -> Iterator[tuple[str, Any
             yield from _unpacked(contents.spelled(entry), value)
 
 
-def _unpacked(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _unpacked(path: str, value: object) -> Iterator[tuple[str, Any]]:
     kind = kind_of(value)
     if kind in (Kind.CONSTANT, Kind.COMPOUND) and _may_have_own_attributes(type(value)):
         yield f"{path}.__dict__", vars(value)
@@ -48,8 +48,8 @@ def _unpacked(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _may_have_own_attributes(kind: type) -> bool:
     """As the members of the user's enum do, or instances of the user's subclass of `str`."""
-    is_own = is_own_module(module_of(kind)) and not issubclass(kind, type)
-    return kind is functools.partial or (is_own and kind.__dictoffset__ != 0)
+    is_users = is_own(kind) and not issubclass(kind, type)
+    return kind is functools.partial or (is_users and kind.__dictoffset__ != 0)
 
 
 def arrays_in(opaque: object) -> list[np.ndarray]:
@@ -69,26 +69,19 @@ class _ArrayFinder(pickle.Pickler):
     def write(self, data: bytes) -> None:
         pass
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         if type(value) is np.ndarray:
             whole: Any = value.base if contents.is_view(value) else value
             self.found |= {id(whole): whole} if whole.nbytes > LARGE_BYTES and not whole.dtype.hasobject else {}
             return 0
-        return 0 if value is not self._root and is_own_module(module_of(type(value))) else None
+        return 0 if value is not self._root and is_own(type(value)) else None
 
 
 def is_library_object(value: object) -> bool:
     """Whether its attributes are a library's business. A user's data may be in any other object."""
     kind = type(value)
-    ours = package_of(module_of(kind)) in (
-        "builtins",
-        "numpy",
-        "functools",
-        "stable_baselines3",
-        "sb3_contrib",
-        "vecenv",
-    )
-    if ours or kind in CONTAINERS or is_own_module(module_of(kind)) or isinstance(value, type):
+    is_plain = package_of(module_of(kind)) in ("builtins", "numpy", "functools") or kind in CONTAINERS
+    if is_plain or owner_of(kind) in (Owner.USER, Owner.VECENV, Owner.SB3) or isinstance(value, type):
         return False
     return not (issubclass(kind, loaded_classes(*_HOLDERS)) or contents.is_tensor(value) or contents.is_mujoco(value))
 

@@ -15,7 +15,7 @@ class _FrameMeter(gym.Wrapper):
         self.frames = 0
         self._ale = getattr(env, "ale", None)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         if self._ale is None:
             self.frames += 1
             return self.env.step(action)
@@ -41,7 +41,7 @@ class CountFrames(gym.Wrapper):
             innermost = innermost.env
         innermost.env = self._meter = _FrameMeter(innermost.env)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         *results, info = self.env.step(action)
         frames, self._meter.frames = self._meter.frames, 0
         return *results, {**info, "frames": frames}

@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat
 
 import gymnasium as gym
 
@@ -69,7 +69,7 @@ class EpisodeTracker:
     episode: Episode | None = None
     started: int = 0
 
-    def start(self, observation: Any, info: dict[str, Any], env: gym.Env | None = None) -> None:
+    def start(self, observation: object, info: dict[str, Any], env: gym.Env | None = None) -> None:
         self.abort()
         self.episode = Episode(
             self.env_index, self.worker_index, self.in_evaluation, self.log_dir, env, self.started, observation, info
@@ -78,7 +78,15 @@ class EpisodeTracker:
         for hook in self.hooks:
             hook.on_episode_start(self.episode)
 
-    def step(self, action: Any, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+    def step(
+        self,
+        action: object,
+        observation: object,
+        reward: SupportsFloat,
+        terminated: bool,
+        truncated: bool,
+        info: dict[str, Any],
+    ) -> None:
         """Pass a step on. At an episode's end, add its metrics to `info`."""
         episode = self.episode
         if episode is None:
@@ -120,7 +128,7 @@ class HookedEnv(gym.Wrapper):
         self._tracker.start(observation, info, self.env)
         return observation, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         info = dict(info)  # the environment may reuse its own
         self._tracker.step(action, observation, reward, terminated, truncated, info)

@@ -2,10 +2,12 @@
 
 from typing import TypeVar
 
+import gymnasium as gym
 from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._lazy import contrib_class
+from vecenv._stock import DummyVecEnv
 from vecenv.wrappers._kinds import KINDS
 from vecenv.wrappers._layer import chain
 
@@ -17,12 +19,23 @@ _READ_ONLY: set[type] = {
     sb3.StopTrainingOnNoModelImprovement,
     sb3.StopTrainingOnRewardThreshold,
 }
+_DEAF: set[type] = set()
 
 
 def read_only(kind: _Class) -> _Class:
     """Declare a callback class read-only. Its subclasses are not."""
     _READ_ONLY.add(kind)
     return kind
+
+
+def deaf_to_steps(kind: _Class) -> _Class:
+    """Declare that a read-only callback class need not hear of single steps, nor see their variables."""
+    _DEAF.add(kind)
+    return read_only(kind)
+
+
+def needs_steps(callback: sb3.BaseCallback) -> bool:
+    return not (type(callback) in _DEAF or is_absent(callback))
 
 
 def is_absent(callback: sb3.BaseCallback) -> bool:
@@ -40,8 +53,21 @@ def is_read_only(callback: sb3.BaseCallback | None, venv: VecEnv | None) -> bool
     evaluators = sb3.EvalCallback, contrib_class("common.maskable.callbacks", "MaskableEvalCallback")
     if isinstance(callback, sb3.EvalCallback) and kind in evaluators:
         children = callback.callback, callback.callback_on_new_best
-        return chain(callback.eval_env)[0] not in chain(venv) and all(is_read_only(each, venv) for each in children)
+        return not shares_environments(callback.eval_env, venv) and all(is_read_only(each, venv) for each in children)
     return kind in _READ_ONLY or is_absent(callback)
+
+
+def envs_here(backend: VecEnv) -> list[gym.Env]:
+    """The environments of a backend that keeps them in this process."""
+    return backend.envs if isinstance(backend, DummyVecEnv) else []
+
+
+def shares_environments(first: VecEnv, second: VecEnv | None) -> bool:
+    ours, theirs = (
+        {id(each) for backend in chain(venv)[:1] for each in (backend, *(env.unwrapped for env in envs_here(backend)))}
+        for venv in (first, second)
+    )
+    return not ours.isdisjoint(theirs)
 
 
 def only_steps(venv: VecEnv) -> bool:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
-PARTS = ("environments", "waiting", "layers", "policy", "update", "callbacks", "other")
-ENVIRONMENTS, WAITING, LAYERS, POLICY, UPDATE, CALLBACKS, OTHER = range(len(PARTS))
+PARTS = ("environments", "waiting", "layers", "policy", "update", "callbacks", "starting up", "other")
+ENVIRONMENTS, WAITING, LAYERS, POLICY, UPDATE, CALLBACKS, STARTING, OTHER = range(len(PARTS))
 
 
 class Stopwatch:
@@ -18,7 +17,7 @@ class Stopwatch:
 
     def start(self) -> None:
         self.stop()  # a run that raised has left its shadows
-        self.part, self._since = OTHER, perf_counter()
+        self.part, self._since = STARTING, perf_counter()
 
     def switch(self, part: int) -> None:
         now = perf_counter()
@@ -36,7 +35,7 @@ class Stopwatch:
         """
         method, seconds = getattr(owner, name), self.seconds
 
-        def timed(*args: Any, **kwargs: Any) -> Any:
+        def timed(*args: object, **kwargs: object) -> object:
             if (before := self.part) == CALLBACKS:
                 return method(*args, **kwargs)
             start, self.part = perf_counter(), during

@@ -2,19 +2,21 @@
 
 from typing import Any, ClassVar
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from vecenv import _stock as sb3
+from vecenv._algorithms.table import row_with_loss, rows_of
 from vecenv._backends.backend import Backend, scheduler_of
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.worker import InlineWorker
+from vecenv._modules import Owner, owner_of
 from vecenv.wrappers._hooks import stopwatch
 from vecenv.wrappers._hooks.read_only import read_only
 from vecenv.wrappers._hooks.stopwatch import CALLBACKS, ENVIRONMENTS, LAYERS, OTHER, POLICY, UPDATE, WAITING
 from vecenv.wrappers._layer import chain
 
-_FUSED = ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG", "MaskablePPO", "RecurrentPPO", "QRDQN", "TQC")
 # A subclass that has one of these keeps its own code.
 _LOOPS = ("train", "collect_rollouts")
 
@@ -37,7 +39,7 @@ class TimeBreakdown(BaseCallback):
 
     @property
     def shares(self) -> dict[str, float]:
-        """Of all the time so far: `environments`, `waiting`, `layers`, `policy`, `update`, `callbacks` and `other`."""
+        """Each part's share of all the time so far, by the names in the printed table."""
         total = sum(self._watch.seconds)
         return {
             part: each / total if total else float(part == "other")
@@ -97,10 +99,10 @@ def _has_workers(backend: object) -> bool:
     return isinstance(backend, sb3.SubprocVecEnv | Backend) and not isinstance(backend, sb3.DummyVecEnv)
 
 
-def _notes(model: Any) -> dict[str, tuple[str, str]]:
+def _notes(model: BaseAlgorithm) -> dict[str, tuple[str, str]]:
     """For each part: what does its work, and the change that would help."""
     backend, *layers = chain(model.get_env())
-    name = "SB3's " * type(backend).__module__.startswith("stable_baselines3.") + type(backend).__name__
+    name = "SB3's " * (owner_of(type(backend)) is Owner.SB3) + type(backend).__name__
     if isinstance(backend, NativeVecEnv):
         stepping = "use more environments, or more cores."
     elif backend.num_envs == 1:
@@ -119,6 +121,7 @@ def _notes(model: Any) -> dict[str, tuple[str, str]]:
         "layers": (listed, f"import {' and '.join(stock)} from vecenv." if stock else "make your own layers cheaper."),
         **_paths(model),
         "callbacks": ("", "have the callbacks work less often, as with a larger eval_freq."),
+        "starting up": ("loading and checking the fast paths", "train for longer, as starting up happens once."),
         "other": ("logging", "log less often, with a larger log_interval."),
     }
 
@@ -126,17 +129,11 @@ def _notes(model: Any) -> dict[str, tuple[str, str]]:
 def _paths(model: Any) -> dict[str, tuple[str, str]]:
     if fast_paths := getattr(type(model), "_fast", None) and model._fast:  # noqa: SLF001
         return fast_paths.describe()
-    stock = next(
-        kind for kind in type(model).__mro__ if kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
-    )
-    is_stock = not any(
-        name in vars(kind) for kind in type(model).__mro__[: type(model).__mro__.index(stock)] for name in _LOOPS
-    )
-    if stock.__name__ in _FUSED and is_stock:
-        home = "vecenv.contrib" if stock.__module__.startswith("sb3_contrib.") else "vecenv"
-        advice = f"import {stock.__name__} from {home}, and pass fused=True."
-    elif stock.__name__ == "TRPO" and is_stock:
-        advice = "import TRPO from vecenv.contrib, which collects in less time."
+    is_stock = not any(owner_of(getattr(type(model), name, None)) is Owner.USER for name in _LOOPS)
+    row = next(iter(rows_of(type(model))), None)
+    if row and row.is_faster and is_stock:
+        gain = "and pass fused=True" if row_with_loss(type(model)) else "which collects in less time"
+        advice = f"import {row.name} from {row.public_module}, {gain}."
     elif getattr(type(model), "collect_rollouts", None) is OnPolicyAlgorithm.collect_rollouts:
         advice = f"put vecenv.rollout.LeanOnPolicyMixin before {type(model).__name__} in a class of your own."
     else:

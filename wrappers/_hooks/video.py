@@ -33,7 +33,7 @@ class VideoWriter:
         self._path, self._fps = path, fps
         self._frames: Any = None
 
-    def add(self, frame: Any) -> None:
+    def add(self, frame: object) -> None:
         """Append one RGB frame."""
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] != 3:
             raise ValueError(

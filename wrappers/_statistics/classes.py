@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Iterator
 
+from vecenv._modules import is_own, module_of
 from vecenv._renamed import current_module
-from vecenv._state.modules import is_own_module, module_of
 
 
 def _family(base: type) -> Iterator[type]:
@@ -19,9 +19,15 @@ def find_subclass(base: type, module: str, name: str) -> type | None:
     named = [kind for kind in dict.fromkeys(_family(base)) if name in (kind.__qualname__, kind.__name__)]
     found = [kind for kind in named if module_of(kind) == current_module(module)]
     if not found:
-        found = [kind for kind in named if is_own_module(module_of(kind)) and "__main__" in (module, module_of(kind))]
+        found = [kind for kind in named if is_own(kind) and "__main__" in (module, module_of(kind))]
         if len(set(map(module_of, found))) > 1:
             return None
     # A notebook may have defined it several times.
     current = [kind for kind in found if vars(sys.modules.get(module_of(kind), object)).get(name) is kind]
     return (current or found)[-1] if found else None
+
+
+def find_own_class(module: str, name: str) -> type | None:
+    """One of the user's, of any kind, at the top level of that module or of the script."""
+    found = (vars(sys.modules[each]).get(name) for each in (module, "__main__") if each in sys.modules)
+    return next((each for each in found if isinstance(each, type) and is_own(each)), None)

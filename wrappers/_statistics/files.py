@@ -1,6 +1,7 @@
 """Saved statistics, from SB3 1.x on, Stable Baselines 2 and OpenAI Baselines."""
 
 import copyreg
+import io
 import pickle
 import pkgutil
 from functools import partial
@@ -13,11 +14,11 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from vecenv import _stock as sb3
 from vecenv._batches import by_key
-from vecenv._files import BadFileError, naming, read_bytes, replace_file
-from vecenv._installing import stock_names
+from vecenv._files import BadFileError, is_held, naming, read_bytes, replace_file
+from vecenv._program import PROGRAM
 from vecenv._types import Key
 from vecenv.wrappers._statistics.classes import find_subclass
-from vecenv.wrappers._statistics.inert_pickle import Builder, Node, NotAllowedError, parse
+from vecenv.wrappers._statistics.inert_pickle import MAX_OPERATIONS, Builder, Node, NotAllowedError, parse
 
 NOT_SAVED = ("venv", "class_attributes", "returns", "_view", "_changed_observations", "on_nonfinite")
 #: The settings of a normalizer, and what files that store none were trained with.
@@ -49,7 +50,7 @@ class SavedNormalizer:
 class StatisticsBuilder(Builder):
     """Allows normalizers, running statistics and spaces. Old Gym's spaces become Gymnasium's."""
 
-    def build_other(self, node: Node) -> Any:
+    def build_other(self, node: Node) -> object:
         package = node.module.partition(".")[0]
         known = package in _LIBRARIES
         if node.args is None:
@@ -87,7 +88,7 @@ def _space(name: str, state: dict[str, Any]) -> spaces.Space:
         dtype = state.get("dtype", low.dtype)
         return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
     if name == "Discrete":
-        options: Any = {} if state.get("dtype", np.int64) == np.int64 else {"dtype": state["dtype"]}
+        options: dict[str, Any] = {} if state.get("dtype", np.int64) == np.int64 else {"dtype": state["dtype"]}
         return spaces.Discrete(int(state["n"]), start=int(state.get("start", 0)), **options)
     if name == "MultiDiscrete":
         return spaces.MultiDiscrete(state["nvec"], state.get("dtype", np.int64), start=state.get("start"))
@@ -213,12 +214,26 @@ def stock_normalizer(state: dict[str, Any]) -> sb3.VecNormalize:
 
 def write_pickle(path: Path, value: object) -> None:
     """Replace `path` by the pickle of `value`, or leave it as it was."""
-    replace_file(path, pickled(value))
+    content = pickled(value)
+    if len(content) > MAX_OPERATIONS and not PROGRAM.installed:  # a program that was written for SB3 opens any pickle
+        try:
+            parse(content)
+        except ValueError as error:
+            raise ValueError(f"{path} was not saved, since it would not load: {error}. Use fewer keys.") from None
+    path.write_bytes(content) if is_held(path) else replace_file(path, content)
+
+
+class _Pickler(pickle._Pickler):  # noqa: SLF001 (the one in C cannot be told how to write a class)
+    def save_global(self, value: object, name: str | None = None) -> None:
+        """After `install`, SB3's module has vecenv's class under this name, for which pickle would refuse SB3's."""
+        if value is not sb3.VecNormalize:
+            return super().save_global(value, name)  # type: ignore[misc]
+        self.write(pickle.GLOBAL + f"{sb3.VecNormalize.__module__}\nVecNormalize\n".encode())  # type: ignore[attr-defined]
 
 
 def pickled(value: object) -> bytes:
-    with stock_names():
-        return pickle.dumps(value, 4)
+    _Pickler(stream := io.BytesIO(), 4).dump(value)
+    return stream.getvalue()
 
 
 class NewNormalizer:

@@ -211,7 +211,7 @@ class Builder:
         self._depth = 0
         self._bytes = 0
 
-    def build(self, value: Any) -> Any:
+    def build(self, value: object) -> Any:
         """Return what `value` stands for. Raises `ValueError` if that is not allowed."""
         if not isinstance(value, Node | dict | list | tuple):
             return value
@@ -230,7 +230,7 @@ class Builder:
                 raise ValueError(f"its arrays are over {MAX_BYTES // 2**20} MiB larger than the file itself")
         return self._built[id(value)]
 
-    def cost_of(self, value: Any, built: object) -> int:
+    def cost_of(self, value: object, built: object) -> int:
         """The memory that `built` takes."""
         return built.nbytes if isinstance(built, np.ndarray) else 0
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 from torch import Tensor
 
 from vecenv._nested import Path, batch_at, leaves, name_of, one_by_one, part_at
-from vecenv._types import Key, Observations
+from vecenv._types import Actions, Key, Observations
 from vecenv.wrappers._transforms import one_of
 from vecenv.wrappers._transforms.base import Tensors, Transform
 
@@ -78,7 +78,7 @@ class _ObservedPart:
         if self.axes is None and self.seems_channels_last:
             self.axes, self.space = (0, 3, 1, 2), VecTransposeImage.transpose_space(self.source)
 
-    def convert(self, values: Any) -> np.ndarray:
+    def convert(self, values: object) -> np.ndarray:
         """Take a batch."""
         values = np.asarray(values, self.source.dtype).reshape(-1, *self.source.shape)
         if self.space is self.source:
@@ -192,7 +192,7 @@ class FlatActions:
             low, high = low - 0.5, high + 0.5
         return np.stack([low, np.where(high > low, high, low + 1)])  # SB3 divides by the width
 
-    def parts(self, actions: Any) -> dict[Path, Any]:
+    def parts(self, actions: Actions) -> dict[Path, Any]:
         """Return a batch for each of the environment's parts. `actions` is an array or a tensor."""
         library: Any = torch if isinstance(actions, Tensor) else np
         actions, found, start = actions.reshape(-1, math.prod(self.space.shape or ())), {}, 0
@@ -215,7 +215,7 @@ class FlatActions:
             found[path] = _cast(values.reshape(-1, *leaf.shape) + offset, leaf.dtype)
         return found
 
-    def for_envs(self, actions: Any) -> Any:
+    def for_envs(self, actions: Actions) -> Any:
         """Return one of the environment's own actions for each row."""
         if self.untouched:
             return actions

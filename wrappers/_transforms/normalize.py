@@ -12,6 +12,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor
 
 from vecenv import _stock as sb3
+from vecenv._modules import Owner, owner_of
 from vecenv._types import Key, Observations
 from vecenv.wrappers._statistics.classes import find_subclass
 from vecenv.wrappers._statistics.files import DEFAULTS, check_fit, observation_statistics
@@ -21,7 +22,7 @@ from vecenv.wrappers._transforms.stack import space_parts
 _FACTS = ("own_formula", "own_steps", "whole")
 
 
-def with_float_parts(space: Any, keys: Collection[Key], clip: float) -> Space:
+def with_float_parts(space: spaces.Space, keys: Collection[Key], clip: float) -> Space:
     """Return `space`, in which those parts of `keys` that hold whole numbers can hold normalized ones."""
     parts = space_parts(space)
     floats = {
@@ -64,7 +65,7 @@ class Normalize(Transform):
             return None
         names = (*DEFAULTS, "obs_rms", "ret_rms", "on_nonfinite", "observation_space")
         state = {**DEFAULTS, **{name: value for name, value in vars(layer).items() if name in names}}
-        if type(layer).__module__.startswith(("stable_baselines3.", "vecenv.")):
+        if owner_of(type(layer)) in (Owner.SB3, Owner.VECENV):
             return cls(state, layer=layer)
         return cls(state, layer=layer, subclass=type(layer).__name__, module=type(layer).__module__)
 

@@ -28,7 +28,7 @@ def _blank(leaf: Any) -> np.ndarray:
     return zeros.clip(leaf.low, leaf.high) if isinstance(leaf, spaces.Box) else zeros + getattr(leaf, "start", 0)
 
 
-def expanded(space: spaces.Space, value: Any) -> Any:
+def expanded(space: spaces.Space, value: object) -> object:
     """Turn a value of `space` into one of `as_tuples(space)`, in which the other options are blank."""
     parts = {}
     for path, leaf in leaves(space).items():
@@ -43,7 +43,7 @@ def expanded(space: spaces.Space, value: Any) -> Any:
     return assemble(space, parts)
 
 
-def chosen(space: spaces.Space, value: Any) -> Any:
+def chosen(space: spaces.Space, value: object) -> object:
     """The inverse of `expanded`."""
     parts = {}
     for path, leaf in leaves(space).items():

@@ -76,7 +76,7 @@ class FrameStack(Transform):
         stride = f", n_offset={self.n_offset}" if self.n_offset != 1 else ""
         return f"VecFrameStack({self.n_stack}, {self.channels_order!r}{stride})"
 
-    def output_space(self, space: Any) -> Space:
+    def output_space(self, space: spaces.Space) -> Space:
         stacker = sb3.StackedObservations(0, self.n_stack, as_boxes(space), self.channels_order)
         return stacked_space(space, stacker.stacked_observation_space, self.n_stack)
 

@@ -110,6 +110,7 @@ def test_a_full_disk_at_any_file_operation_leaves_one_whole_checkpoint(models, t
 
 
 @pytest.mark.quick
+@pytest.mark.extended
 def test_a_reader_during_saves_gets_one_or_the_other(models, tmp_path):
     save_stable_model(tmp_path, models[0])
     writer = threading.Thread(target=lambda: [save_stable_model(tmp_path, models[number % 3]) for number in range(90)])

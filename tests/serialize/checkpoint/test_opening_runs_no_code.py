@@ -201,6 +201,7 @@ def test_a_schedule_is_not_needed_to_play_and_must_be_given_or_trusted_to_train(
     assert load_model(tmp_path, pendulums(), trust_code=True).lr_schedule(1) == 1 / 8
 
 
+@pytest.mark.extended
 def test_a_class_of_the_script_is_taken_from_the_running_program(tmp_path):
     code = """
         import torch, vecenv

@@ -207,6 +207,7 @@ def test_large_spaces_and_long_strides_load(tmp_path):
     assert load_policy("ppo", tmp_path).predict(np.zeros(3), None, True)[1][0].shape[0] == 5001
 
 
+@pytest.mark.extended
 def test_statistics_with_large_last_observations_load_and_small_files_take_little_memory(tmp_path):
     venv = vecenv.VecNormalize(bare_env("PPO"))
     venv.old_obs = np.zeros(2**26 + 1, np.float32)

@@ -172,6 +172,7 @@ def test_beneath_a_further_wrapper_they_need_the_environment(tmp_path):
     assert env.get_wrapper_attr("obs_rms").count == pytest.approx(2 * statistics[0].count)
 
 
+@pytest.mark.extended
 def test_a_subclass_with_its_own_formula_is_kept_or_refused(tmp_path):
     code = """
         import numpy as np, stable_baselines3 as sb3, vecenv
@@ -322,6 +323,7 @@ def test_q_values_and_the_distribution_of_sac(tmp_path):
         assert torch.equal(policy.get_distribution(*arguments).mode(), model.actor(tensor, deterministic=True))
 
 
+@pytest.mark.extended
 def test_a_recurrent_critic_keeps_its_memory(tmp_path):
     model = _layered(sb3_contrib.RecurrentPPO, "MlpLstmPolicy", n_steps=8, policy_kwargs={"lstm_hidden_size": 4})
     save_stable_model(tmp_path, model)

@@ -76,6 +76,7 @@ def test_a_time_limit_outside_the_monitor_ends_an_episode(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("engine", [None, "ale"])
+@pytest.mark.extended
 def test_an_atari_agent_scores_whole_games(engine, tmp_path, capsys):
     pytest.importorskip("ale_py")
     make = partial(

@@ -59,6 +59,7 @@ def build(name, backend, fused, folder):
 
 class Kill(BaseCallback):
     def _on_step(self):
+        print(self.num_timesteps, flush=True)
         if self.num_timesteps >= int(os.environ["KILL_AT"]):
             os.kill(os.getpid(), signal.SIGKILL)
         return True

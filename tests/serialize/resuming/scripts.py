@@ -1,7 +1,11 @@
 """Training scripts that can be stopped at a given step, or run as a program and killed."""
 
+import json
+import os
 import sys
+import zipfile
 from contextlib import closing
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +19,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 import vecenv
 from tests.oracle import weights_of
 from vecenv.serialize import resumable_learn
+from vecenv.wrappers._hooks.read_only import read_only
 
 ON = {"n_steps": 16, "batch_size": 16, "n_epochs": 2, "learning_rate": lambda left: 1e-3 * left}
 OFF = {"learning_starts": 20, "batch_size": 8, "buffer_size": 100, "train_freq": 2}
@@ -69,14 +74,34 @@ class Tallying(BaseCallback):
         return True
 
 
+@read_only
+class NoteFirstStep(BaseCallback):
+    """In an environment variable, which no resuming puts back."""
+
+    def _on_step(self):
+        os.environ.setdefault("FIRST_STEP", str(self.num_timesteps - self.model.n_envs))
+        return True
+
+
+def saved_step(folder):
+    with zipfile.ZipFile(Path(folder, "model.pkl")) as archive:
+        return json.loads(archive.read("data"))["num_timesteps"]
+
+
 def stop_and_go(make, total, folder, stops, callbacks=lambda model: [], save_freq=30, **options):
+    """Stop a run at each of `stops`, and finish it. The last launch must begin at the step that was saved."""
     for step in stops:
         with pytest.raises(Killed), closing((model := make()).env):
             resumable_learn(
                 model, total, folder, save_freq=save_freq, callback=[*callbacks(model), KillAt(step)], **options
             )
+    saved = saved_step(folder) if stops else 0
+    os.environ.pop("FIRST_STEP", None)
     with closing((model := make()).env):
-        return resumable_learn(model, total, folder, save_freq=save_freq, callback=callbacks(model), **options)
+        callback = [*callbacks(model), NoteFirstStep()]
+        resumable_learn(model, total, folder, save_freq=save_freq, callback=callback, **options)
+    assert not stops or int(os.environ.pop("FIRST_STEP")) == saved >= save_freq
+    return model
 
 
 def assert_goes_on_as_unbroken(resumed, unbroken):

@@ -1,6 +1,7 @@
 """Projects of several modules, run as programs: all that the run changed comes back, and nothing else is kept."""
 
 import sqlite3
+import sys
 from functools import partial
 
 import numpy as np
@@ -50,6 +51,10 @@ PLACES = {
         "import threading\nmine = threading.local()\nmine.n = 0",
         "setattr(m.mine, 'n', m.mine.n + 1) or m.mine.n",
     ),
+    "context variable": (
+        "import contextvars\nlevel_now = contextvars.ContextVar('level', default=0)",
+        "m.level_now.set(m.level_now.get() + 1) and m.level_now.get()",
+    ),
     "event": ("import threading\nflag = threading.Event()", "m.flag.is_set() or m.flag.set() or 0"),
     "weak keys": (
         "import weakref\nclass K: pass\nkey = K()\nweak = weakref.WeakKeyDictionary({key: 0})",
@@ -72,6 +77,27 @@ PLACES = {
         "import functools\nmade = 0\n@functools.lru_cache\ndef numbers_of(k):\n global made\n made += 1\n return k",
         "m.numbers_of(m.made % 5) + m.made",
     ),
+    "bounded cache over a generator": (
+        "import functools, types, numpy\nholder = types.SimpleNamespace(rng=numpy.random.default_rng(0), n=0)\n"
+        "@functools.lru_cache(3, typed=True)\ndef drawn(k, *, top):\n return [holder.rng.integers(top)]",
+        "m.drawn(int(m.holder.rng.integers(5)), top=99)[0]",
+    ),
+    "database in memory": (
+        "import sqlite3\ndb = sqlite3.connect(':memory:')\ndb.execute('create table t (x)')",
+        "m.db.execute('insert into t values (1)').lastrowid",
+    ),
+    "anonymous map": ("import mmap\nmemory = mmap.mmap(-1, 4096)", "m.memory.write(b'x') + m.memory[:].count(b'x')"),
+    "semaphore": ("import threading\nfree = threading.Semaphore(7)", "m.free.acquire(False)"),
+    "subclass of an array": (
+        "import numpy\nclass T(numpy.ndarray): pass\nt, ts = numpy.zeros(2).view(T), []\nt.n = 0\n"
+        "def go():\n t.n += 1\n ts.append(numpy.ones(1).view(T))\n ts[-1].n = t.n\n return t.n + ts[0].n",
+        "m.go()",
+    ),
+    "yield from": (
+        "def inner():\n yield from iter(range(9999))\nnumbers_2 = inner()\nnext(numbers_2)",
+        "next(m.numbers_2)",
+    ),
+    "popped set": ("numbers_left = set(range(0, 9999, 7))", "m.numbers_left.pop()"),
     "generator function": ("def count():\n yield from range(9999)\nnumbers = count()", "next(m.numbers)"),
 }
 SCRIPT = """
@@ -84,6 +110,7 @@ import task
 class Steering(BaseCallback):
     def _on_step(self):
         import config as m
+        os.environ.setdefault("FIRST_STEP", str(self.num_timesteps))
         self.locals["rewards"] += np.sin(np.float64([0, {of_callback}])).sum()
         return self.num_timesteps != int(sys.argv[1]) or os._exit(7)
 
@@ -92,7 +119,7 @@ if sys.argv[1] == "-1":
     model.learn(60, Steering())
 else:
     resumable_learn(model, 60, "run", save_freq=10, callback=Steering())
-print(hashlib.sha256(model.policy.parameters_to_vector()).hexdigest())
+print(hashlib.sha256(model.policy.parameters_to_vector()).hexdigest(), os.environ["FIRST_STEP"])
 """
 TASK = """
 import numpy as np
@@ -107,7 +134,9 @@ class Task(DataWalk):
         observation, reward, *rest = super().step(action)
         return observation, reward + np.sin(np.float64([0, {of_env}])).sum(), *rest
 """
-REFUSED = {"generator function", "bounded cache"}
+REFUSED = {"generator function", "yield from", "popped set"}
+if sys.version_info < (3, 11):
+    del PLACES["database in memory"]
 PLAIN = [name for name in PLACES if name not in REFUSED]
 places = st.lists(st.sampled_from(list(PLACES)), max_size=5, unique=True)
 
@@ -123,14 +152,17 @@ def check_project(of_callback, of_env, backend, stop, folder):
     if REFUSED.intersection(of_callback + of_env):
         assert "cannot save" in killed.stderr and ".numbers" in resumed.stderr and not resumed.stdout
     else:
-        assert (resumed.stdout, resumed.stderr) == (run_script(folder, code, -1).stdout, "")
+        weights = run_script(folder, code, -1).stdout.split()[0]
+        assert resumed.stdout == f"{weights} {(2 * stop - 1) // 10 * 10 + 2}\n"
+        assert resumed.stderr == f"vecenv: The run in {folder / 'run'} goes on from step {(2 * stop - 1) // 10 * 10}.\n"
 
 
 @linux_only
 @pytest.mark.parametrize("episode", ["kept", "repeated"])
 @pytest.mark.parametrize("backend", ["DummyVecEnv", "SubprocVecEnv"])
+@pytest.mark.first_stage(backend=["DummyVecEnv"], episode=["kept"])
 def test_every_place_that_holds_plain_data_is_exact(backend, episode, tmp_path):
-    may_hide_state = ("subclass of a handle", "module by path")
+    may_hide_state = ("subclass of a handle", "module by path", "anonymous map", "semaphore", "database in memory")
     check_project(
         PLAIN, [each for each in PLAIN if episode == "repeated" or each not in may_hide_state], backend, 23, tmp_path
     )
@@ -140,13 +172,14 @@ def test_every_place_that_holds_plain_data_is_exact(backend, episode, tmp_path):
 @pytest.mark.extended
 @settings(max_examples=12)
 @given(places, places, st.sampled_from(["DummyVecEnv", "SubprocVecEnv"]), st.integers(11, 29))
-@example(["bounded cache"], [], "DummyVecEnv", 12)
-@example([], ["bounded cache"], "DummyVecEnv", 12)
+@example(["yield from"], [], "DummyVecEnv", 12)
+@example([], ["popped set"], "DummyVecEnv", 12)
 @example([], ["generator function"], "SubprocVecEnv", 12)
 def test_a_drawn_project_is_exact_or_refused_by_name(tmp_path_factory, of_callback, of_env, backend, stop):
     check_project(of_callback, of_env, backend, stop, tmp_path_factory.mktemp("project"))
 
 
+@pytest.mark.extended
 def test_the_folder_holds_only_what_the_run_changed(tmp_path):
     code = """
         import argparse, os, numpy as np, pandas, vecenv
@@ -168,12 +201,13 @@ def test_the_folder_holds_only_what_the_run_changed(tmp_path):
     """
     run_script(tmp_path, code, 1)
     result = run_script(tmp_path, code, 2)
-    assert (result.stdout, result.stderr) == ("{'launch': 'secret-2', 'calls': 10} secret-2\n", "")
+    assert result.stdout == "{'launch': 'secret-2', 'calls': 10} secret-2\n" and result.stderr.count("\n") == 1
     stored = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
     assert b"secret" not in stored and len(stored) < 500_000
 
 
 @pytest.mark.parametrize("backend", ["DummyVecEnv", "SubprocVecEnv"])
+@pytest.mark.extended
 def test_another_task_is_refused_for_a_finished_run_too(backend, tmp_path):
     (tmp_path / "config.py").write_text("SCALE, UNUSED = 1, 0")
     code = f"""
@@ -239,6 +273,7 @@ def test_a_simulator_in_the_attribute_env_is_kept(tmp_path):
     assert_same(weights_of(stop_and_go(partial(a2c, Holder), 60, tmp_path, [45])), weights_of(a2c(Holder).learn(60)))
 
 
+@pytest.mark.extended
 def test_a_known_environment_goes_on_on_another_backend_and_the_users_own_is_refused(tmp_path):
     def go_on(env_fn, folder):
         with pytest.raises(Killed):

@@ -44,6 +44,7 @@ MAKERS = {name: partial(build, name) for name in SCRIPTS} | {
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n == "on workers")) for n in MAKERS])
+@pytest.mark.first_stage(name=["DQN LunarLander-v3"])
 def test_the_weights_equal_those_of_plain_learn(name, tmp_path):
     pytest.importorskip("mujoco" if "Cheetah" in name else "Box2D" if "Lunar" in name else "gymnasium")
     with closing((unbroken := MAKERS[name]()).env):
@@ -108,6 +109,7 @@ def _hidden_in_workers():
         ),
     ],
 )
+@pytest.mark.extended
 def test_what_cannot_be_brought_back_gets_new_episodes(make, cause, ignore, tmp_path):
     with pytest.warns(UserWarning, match=f"{cause}.*new episodes") as caught:
         assert stop_and_go(make, 100, tmp_path, [50], ignore=ignore).num_timesteps == 100

@@ -51,7 +51,12 @@ def logged(folder, **options):
 
 
 @pytest.mark.parametrize(
-    "make", [ppo, partial(build, "SAC Pendulum-v1", use_sde=True), partial(build, "TD3 Pendulum-v1")]
+    "make",
+    [
+        ppo,
+        pytest.param(partial(build, "SAC Pendulum-v1", use_sde=True), marks=pytest.mark.extended),
+        pytest.param(partial(build, "TD3 Pendulum-v1"), marks=pytest.mark.extended),
+    ],
 )
 def test_a_longer_run_equals_one_of_that_length(make, tmp_path):
     resumable_learn(make(), 64, tmp_path)
@@ -61,6 +66,7 @@ def test_a_longer_run_equals_one_of_that_length(make, tmp_path):
     assert_same(weights_of(model), weights_of(make().learn(192)))
 
 
+@pytest.mark.extended
 def test_the_same_model_goes_on_after_an_interrupt_or_is_refused(tmp_path):
     model = stopped(ppo(), 128, tmp_path / "late", 90)
     assert_same(weights_of(resumable_learn(model, 128, tmp_path / "late")), weights_of(ppo().learn(128)))
@@ -69,6 +75,7 @@ def test_the_same_model_goes_on_after_an_interrupt_or_is_refused(tmp_path):
         resumable_learn(model, 128, tmp_path / "early")
 
 
+@pytest.mark.extended
 def test_a_loaded_model_keeps_its_count(tmp_path):
     save_stable_model(tmp_path / "first", ppo().learn(64))
 
@@ -119,6 +126,7 @@ def test_a_data_file_may_move_but_not_change(tmp_path):
         run(tmp_path / "b/data.csv")
 
 
+@pytest.mark.extended
 def test_logs_survive_a_refusal_a_move_and_a_deletion(tmp_path):
     stopped(logged(tmp_path / "a"), 192, tmp_path / "a/run", 100).env.close()
     before = {path.name: path.read_text() for path in (tmp_path / "a/logs").iterdir()}
@@ -132,6 +140,7 @@ def test_logs_survive_a_refusal_a_move_and_a_deletion(tmp_path):
     assert resumable_learn(logged(moved), 256, moved / "run", callback=deleting).num_timesteps == 256
 
 
+@pytest.mark.extended
 def test_evaluation_and_native_environments_keep_their_rows(tmp_path):
     def rows(name, stops):
         def make():
@@ -162,6 +171,7 @@ class Picture(BaseCallback):
         return True
 
 
+@pytest.mark.extended
 def test_tensorboard_goes_on_in_its_own_folder_with_each_step_once(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -195,6 +205,7 @@ def test_no_save_overwrites_what_it_did_not_write(tmp_path):
         save_stable_model(tmp_path / "run", resumable_learn(ppo(), 32, tmp_path / "run"))
 
 
+@pytest.mark.extended
 def test_a_last_save_that_was_cut_off_is_finished(tmp_path, monkeypatch):
     stopped(ppo(), 96, tmp_path, 70)
     with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -227,6 +238,7 @@ def _wide(buffer_size):
     )
 
 
+@pytest.mark.extended
 def test_a_save_writes_only_what_is_new_and_sees_edits(tmp_path):
     class Relabel(BaseCallback):
         def _on_step(self):

@@ -77,6 +77,7 @@ class Raising(BaseCallback):
 
 
 @pytest.mark.parametrize("backend_class", [vecenv.DummyVecEnv, partial(vecenv.SubprocVecEnv, start_method="fork")])
+@pytest.mark.first_stage(backend_class=[vecenv.DummyVecEnv])
 def test_what_a_callback_shares_with_the_environments(backend_class, manager, tmp_path):
     made = []
 
@@ -108,6 +109,7 @@ def _a2c():
     return vecenv.A2C("MlpPolicy", "CartPole-v1")
 
 
+@pytest.mark.extended
 def test_a_value_that_is_made_when_training_starts(manager, tmp_path):
     callbacks = []
 
@@ -137,6 +139,7 @@ class Ending(BaseCallback):
 
 
 @pytest.mark.parametrize("terminated", [False, True])
+@pytest.mark.first_stage(terminated=[False])
 def test_values_whose_manager_has_ended_are_not_taken_for_saved(terminated, manager, tmp_path):
     with CONTEXT.Manager() as doomed:
         callbacks = [KillAt(16), Counting(partial(doomed.list, [0]), False), Ending(doomed, terminated)]

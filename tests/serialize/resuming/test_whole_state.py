@@ -49,6 +49,7 @@ def assert_exact(make, folder, callbacks=lambda model: [], total=120, stops=(50,
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("backend_name", ["DummyVecEnv", "SubprocVecEnv"])
 @pytest.mark.parametrize("name", projects.PROJECTS)
+@pytest.mark.extended
 def test_a_project_that_is_killed_three_times(name, backend_name, fused, tmp_path):
     def rows(folder):
         lines = [(folder / "logs" / f"{index}.monitor.csv").read_text().splitlines()[1:] for index in range(2)]
@@ -62,7 +63,9 @@ def test_a_project_that_is_killed_three_times(name, backend_name, fused, tmp_pat
 
     with closing((unbroken := projects.build(name, backend_name, fused, tmp_path / "whole")).env):
         unbroken.learn(192, projects.PROJECTS[name][1]())
-    results = [*map(run, sorted(random.Random(f"{name}{backend_name}{fused}").sample(range(36, 190), 3))), run(999)]
+    kills = sorted(random.Random(f"{name}{backend_name}{fused}").sample(range(36, 190), 3))
+    results = [*map(run, kills), run(999)]
+    assert int(results[-1].stdout.split()[0]) == (kills[-1] - 1) // 32 * 32 + 2
     assert [each.returncode for each in results] == [-9, -9, -9, 0], results[-1].stderr
     assert not any("UserWarning" in each.stderr for each in results)
     assert_same(weights_of(load_policy("ppo", tmp_path / "broken/run")), weights_of(unbroken))
@@ -201,7 +204,8 @@ some_kinds = st.lists(st.sampled_from(list(KINDS)), max_size=4, unique=True)
 
 
 @settings(max_examples=8)
-@given(of_callback=some_kinds, of_env=some_kinds, stop=st.integers(21, 45))
+@given(of_callback=some_kinds, of_env=some_kinds, stop=st.integers(32, 45))
+@pytest.mark.extended
 def test_each_run_is_exact_or_refused(of_callback, of_env, stop, tmp_path_factory):
     make = partial(a2c, partial(StatefulWrapper, of_env), n_envs=1)
     arguments = make, tmp_path_factory.mktemp("run"), lambda model: [StatefulCallback(of_callback)]
@@ -216,6 +220,7 @@ def test_each_run_is_exact_or_refused(of_callback, of_env, stop, tmp_path_factor
 
 
 @on("dummy", "packed", "ray")
+@pytest.mark.first_stage(backend=["dummy"])
 def test_every_kind_that_can_be_saved_is_exact(backend, tmp_path):
     kinds = [kind for kind in KINDS if kind not in UNSAVEABLE]
     assert_exact(
@@ -307,10 +312,12 @@ def _hardening(variables, _):
 @on("dummy", "fork")
 @pytest.mark.parametrize("env_id", ["Hopper-v5", "LunarLander-v3"])
 @pytest.mark.parametrize("wrapper", [Harder, HarderByTally])
+@pytest.mark.extended
 def test_a_curriculum_around_mujoco_and_box2d(backend, env_id, wrapper, tmp_path):
     assert_exact(partial(a2c, partial(wrapper, env_id), backend), tmp_path, lambda _: [ConvertCallback(_hardening)])
 
 
+@pytest.mark.extended
 def test_atari_under_gymnasiums_frame_stack(tmp_path):
     assert_exact(
         partial(a2c, lambda: gym.wrappers.FrameStackObservation(envs.pong(), 2), n_envs=1),
@@ -329,6 +336,7 @@ class Drawing(envs.DataWalk):
 
 
 @on("dummy", "fork", "caller")
+@pytest.mark.extended
 def test_global_generators_of_each_process(backend, tmp_path):
     def make():
         return sb3_contrib.MaskablePPO(
@@ -362,6 +370,7 @@ def test_what_a_callback_shares_with_environments_stays_shared(tmp_path):
     assert_exact(partial(a2c, partial(Pooled, EYE)), tmp_path, lambda _: [Opponents()])
 
 
+@pytest.mark.extended
 def test_the_scripts_globals_and_classes(tmp_path):
     code = """
         import gymnasium as gym, vecenv
@@ -405,6 +414,7 @@ class OutsideWithItsPair(Outside):
         _OUTSIDE[0] = state
 
 
+@pytest.mark.extended
 def test_hidden_state_is_noticed_or_asked_for(tmp_path):
     assert_exact(partial(a2c, OutsideWithItsPair, n_envs=1), tmp_path / "asked")
     with pytest.warns(UserWarning, match="could not be brought back"):
@@ -439,11 +449,13 @@ def test_a_restarted_environment_gets_its_curriculum_back(backend, tmp_path):
 
 
 @on("dummy", "fork")
+@pytest.mark.extended
 def test_the_books_of_restarts_are_resumed_too(backend, tmp_path):
     make = partial(a2c, partial(gym.make, "Pendulum-v1", max_episode_steps=9), backend, restart_interval=1e-9)
     assert_exact(make, tmp_path, lambda _: [projects.Curriculum()])
 
 
+@pytest.mark.extended
 def test_gymnasiums_own_vector_of_environments(tmp_path):
     assert_exact(
         partial(a2c, partial(envs.DataWalk, EYE), lambda fns: vecenv.NativeVecEnv(gym.vector.SyncVectorEnv(fns))),

@@ -2,33 +2,42 @@
 
 import copy
 import random
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
-import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 import vecenv
 from tests.envs import CONTINUOUS, DICT, IMAGE, VECTOR, Sampled
 from tests.oracle import assert_same
-from vecenv import contrib
+from vecenv._algorithms.classes import public_class
+from vecenv._algorithms.table import ALGORITHMS, row_with_loss
 
 ON_POLICY, OFF_POLICY = {"n_steps": 12}, {"learning_starts": 10, "buffer_size": 100, "batch_size": 5, "train_freq": 2}
 SETTINGS = {"PPO": {**ON_POLICY, "batch_size": 5, "n_epochs": 2}, "A2C": {"n_steps": 4}, "TRPO": ON_POLICY}
 SETTINGS |= {"MaskablePPO": SETTINGS["PPO"], "RecurrentPPO": SETTINGS["PPO"]}
 DISCRETE = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.MultiBinary(3)]
-ACTIONS = {"PPO": [CONTINUOUS, *DISCRETE], "A2C": [CONTINUOUS, *DISCRETE], "DQN": DISCRETE[:1]}
-ACTIONS |= {name: [CONTINUOUS] for name in ("SAC", "TD3", "DDPG")}
-CONTRIB_ACTIONS = {
-    "MaskablePPO": DISCRETE,
-    "RecurrentPPO": [CONTINUOUS, *DISCRETE[:2]],
-    "QRDQN": DISCRETE[:1],
-    "TQC": [CONTINUOUS],
-}
+
+
+def _action_spaces(row):
+    """Those that the library's class takes."""
+    taken = []
+    for space in (CONTINUOUS, *DISCRETE):
+        with suppress(AssertionError):
+            row.stock_class()(ActorCriticPolicy, Sampled(VECTOR, space), _init_setup_model=False)
+            taken.append(space)
+    return taken[:3] if row.recurrent else taken
+
+
+_FUSED = {name: row for name, row in ALGORITHMS.items() if row_with_loss(row.stock_class())}
+ACTIONS = {name: _action_spaces(row) for name, row in _FUSED.items() if row.public_module == "vecenv"}
+CONTRIB_ACTIONS = {name: _action_spaces(row) for name, row in _FUSED.items() if name not in ACTIONS}
 
 
 class Recorder(KVWriter):
@@ -59,9 +68,7 @@ def outcome(model):
 
 
 def classes(name):
-    if hasattr(sb3, name):
-        return getattr(sb3, name), getattr(vecenv, name)
-    return getattr(sb3_contrib, name), getattr(contrib, name)
+    return ALGORITHMS[name].stock_class(), public_class(name)
 
 
 def build(kind, env_fn=None, n_envs=2, backend=sb3.common.vec_env.DummyVecEnv, policy=None, **options):

@@ -118,6 +118,7 @@ def test_the_weights_are_those_of_sb3s_buffer(kind, options):
     assert_same(weights(FrameStackReplayBuffer), weights(None))
 
 
+@pytest.mark.extended
 def test_it_saves_loads_and_resumes(tmp_path):
     make = partial(model_of, vecenv.DQN, IMAGE, replay_buffer_class=FrameStackReplayBuffer)
     model = stop_and_go(make, 480, tmp_path / "run", [300, 450], save_freq=140)

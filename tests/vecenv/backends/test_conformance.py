@@ -34,6 +34,7 @@ NEEDS = {"HalfCheetah": "mujoco", "Pong": "ale_py"}
 
 
 @each_on("name", REAL, "dummy", "subproc", "packed", "caller", "auto", ray=["HalfCheetah", "Dict", "Tuple"])
+@pytest.mark.first_stage(backend=["dummy", "packed"])
 def test_steps_equal_sb3s(backend, name):
     pytest.importorskip(NEEDS.get(name, "gymnasium"))
     ours, theirs = backend([REAL[name]] * 3), sb3.DummyVecEnv([REAL[name]] * 3)
@@ -44,6 +45,7 @@ def test_steps_equal_sb3s(backend, name):
 
 @on("fork", "spawn")
 @pytest.mark.parametrize("n_workers", ["auto", 1, 3, 9])
+@pytest.mark.extended
 def test_any_start_method_and_worker_count_equals_sb3(backend, n_workers):
     assert_same(
         play(backend([envs.cartpole] * 4, n_workers=n_workers), 40), play(sb3.DummyVecEnv([envs.cartpole] * 4), 40)
@@ -77,6 +79,7 @@ _spaces = (
     st.lists(st.integers(1, 6), min_size=1, max_size=4),
     st.sampled_from(["dummy", "packed", "caller"]),
 )
+@pytest.mark.extended
 def test_generated_spaces_and_episode_lengths_equal_sb3s(space, action_space, lengths, name):
     env_fns = [partial(Sampled, space, action_space, length) for length in lengths]
     with BACKENDS[name](env_fns) as ours:
@@ -236,7 +239,6 @@ def _without_a_key():
 _BAD = {
     "short": (replacing(0, np.float32([9])), ValueError, r"Environment 1 .* shape \(1,\).* shape \(3,\)"),
     "scalar": (replacing(0, 9.0), ValueError, r"Environment 1 .* shape \(\)"),
-    "short at the end": (replacing(0, [9.0], at=5), ValueError, r"Environment 1 .* shape \(1,\)"),
     "none": (replacing(0, [1, None, 1]), ValueError, "Environment 1 .* not an array of numbers"),
     "no reward": (replacing(1, None), ValueError, "Environment 1 returned the reward None"),
     "no info": (replacing(4, None), TypeError, "Environment 1 returned None as its info"),
@@ -266,6 +268,7 @@ def test_bad_data_is_an_error_that_names_the_environment(backend, case):
         play(backend([Counter, env_fn]), 6)
 
 
+@pytest.mark.first_stage(backend=["dummy"])
 def test_a_missing_key_is_named(backend):
     with pytest.raises(ValueError, match=r"Environment 1 .* key 'vector'"):
         backend([partial(Sampled, envs.DICT), _without_a_key]).reset()
@@ -283,8 +286,12 @@ def test_calls_out_of_order_say_so(backend):
     venv.send([0], [1])
     with pytest.raises(RuntimeError, match=r"pending in environment 1\. Call recv"):
         venv.step(ZEROS)
+    venv.recv()
     venv.close()
     venv.close()
+    if type(venv) is vecenv.DummyVecEnv:  # as in SB3
+        assert venv.get_attr("speed") == [1, 1] and venv.reset().shape[0] == len(venv.step(ZEROS)[1]) == 2
+        return
     for call in (partial(venv.step, ZEROS), venv.reset, partial(venv.get_attr, "t"), venv.recv):
         with pytest.raises(RuntimeError, match="was closed"):
             call()

@@ -44,6 +44,7 @@ def _stock_run(name):
 
 
 @each_on("name", _RUNS, "dummy", "packed", subproc=["PPO", "SAC"], caller=["PPO", "DQN"], auto=["PPO"], ray=["SAC"])
+@pytest.mark.first_stage(backend=["dummy", "auto"])
 def test_a_seed_trains_to_sb3s_weights(backend, name):
     algorithm, env_fn = _RUNS[name]
     assert_same(_train(algorithm, backend([env_fn] * 4), vecenv), _stock_run(name))

@@ -15,6 +15,7 @@ _DICT = partial(envs.Sampled, envs.DICT)
 
 @each_on("env_fn", [envs.cartpole, partial(envs.pendulum, max_episode_steps=9), _DICT], "dummy", "packed", ray=[_DICT])
 @pytest.mark.parametrize(("mode", "seed"), list(zip(AutoresetMode, [4, [7, 1, 7], 4])))
+@pytest.mark.first_stage(backend=["dummy"])
 def test_it_equals_sync_vector_env(backend, env_fn, mode, seed):
     ours = vecenv.GymnasiumVectorEnv(backend([env_fn] * 3), autoreset_mode=mode)
     theirs = SyncVectorEnv([env_fn] * 3, autoreset_mode=mode)
@@ -45,6 +46,7 @@ def assert_alike(ours, theirs, seed, interrupt=True):
 @pytest.mark.parametrize(
     "space", [gym.spaces.Dict(a=gym.spaces.Dict(b=envs.VECTOR), c=gym.spaces.Text(4)), gym.spaces.Sequence(envs.VECTOR)]
 )
+@pytest.mark.extended
 def test_nested_spaces_and_those_of_no_fixed_size(backend, mode, space):
     env_fns = [partial(envs.Sampled, space)] * 3
     assert_alike(

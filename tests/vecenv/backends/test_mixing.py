@@ -112,6 +112,7 @@ class SlowOnce(Counter):
 @on("dummy", "subproc", "caller")
 @pytest.mark.parametrize("moment", ["step", "automatic reset"])
 @pytest.mark.parametrize("library", [vecenv, stable_baselines3])
+@pytest.mark.first_stage(moment=["step"], backend=["dummy"])
 def test_training_goes_on_after_an_interrupt(backend, moment, library, tmp_path):
     def interrupt():
         while not (tmp_path / "mark").exists():

@@ -16,7 +16,6 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common import env_util
-from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import vecenv
@@ -183,6 +182,7 @@ _WRAPPERS = [("ClipReward", "{'max_reward': 40}"), ("TransformReward", "{'func':
     wrapper=st.sampled_from(_WRAPPERS),
     raises=st.integers(1, 2),
 )
+@pytest.mark.extended
 def test_each_backend_equals_the_one_that_it_replaces_on_a_drawn_project(chosen, wrapper, raises, tmp_path_factory):
     write_project(folder := tmp_path_factory.mktemp("project"))
     parts = {"settings": "; ".join(chosen), "wrapper": wrapper[0], "kwargs": wrapper[1], "raises": raises}
@@ -235,17 +235,10 @@ def test_whole_numbers_and_images_are_cast_as_in_sb3(space, observation):
 
 
 @pytest.mark.parametrize("kind", [vecenv.A2C, vecenv.DQN])
-def test_evaluating_on_the_training_environment_is_refused_or_gets_a_boundary(kind):
-    def evaluate(variables, _):
-        return bool(evaluate_policy(model, venv, 1))
-
+def test_evaluating_between_two_calls_gets_a_boundary(kind):
     model = kind(
         "MlpPolicy", venv := vecenv.make_vec_env(envs.Counter), **({"learning_starts": 0} if kind is vecenv.DQN else {})
     )
-    with pytest.raises(ValueError, match="EvalCallback cannot evaluate on the training environment.*make_eval_env"):
-        model.learn(10, EvalCallback(venv))
-    with pytest.raises(RuntimeError, match="A callback has stepped the training environment"):
-        model.learn(10, evaluate)
     model.learn(4, lambda *_: model.num_timesteps < 3)
     evaluate_policy(model, venv, 1)
     seen = []

@@ -50,6 +50,7 @@ def test_convert_inspect_evaluate_and_export(agent, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "tests.envs:Counter"])
+@pytest.mark.first_stage(env_id=["CartPole-v1"])
 def test_tune_prints_code_that_runs(env_id, capsys):
     table, *_, code = run(capsys, "tune", env_id, "-n", 3, "--seconds", 0.05).split("\n\n")
     exec(code, names := {})

@@ -43,6 +43,7 @@ def _options(fault):
 
 
 @pytest.mark.parametrize(("backend", "fault", "moment"), CASES, indirect=["backend"])
+@pytest.mark.first_stage(backend=["dummy", "fake", "subproc"])
 def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, tmp_path):
     venv = None
     with pytest.raises(ERRORS[fault][0], match=ERRORS[fault][1]) as caught:
@@ -74,6 +75,7 @@ def test_a_fault_is_reported_and_the_others_are_closed(backend, fault, moment, t
     [case for case in CASES if case[2] != "constructor" and case[1:] != ("raise", "env_method")],
     indirect=["backend"],
 )
+@pytest.mark.first_stage(backend=["dummy", "fake", "fork"])
 def test_a_restart_truncates_one_episode_and_the_others_never_notice(backend, fault, moment, tmp_path, caplog):
     venv = backend([Counter, partial(Faulty, fault, moment, tmp_path)], on_failure="restart", **_options(fault))
     venv.set_attr("speed", 9)
@@ -167,6 +169,7 @@ def test_a_death_is_noticed_though_a_child_holds_the_socket(backend, tmp_path):
 
 @posix_only
 @on("subproc")
+@pytest.mark.extended
 def test_a_frozen_worker_times_out_even_with_a_long_message(backend):
     venv = backend([Counter], timeout=0.5)
     os.kill(venv.processes[0].pid, signal.SIGSTOP)
@@ -213,6 +216,7 @@ def _holding_a_lock():
         AssertionError,
     ],
 )
+@pytest.mark.extended
 def test_any_exception_keeps_its_type(backend, make):
     def fail(env, result):
         raise make()

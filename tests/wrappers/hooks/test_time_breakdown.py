@@ -76,13 +76,13 @@ def test_collectors_on_a_cluster_are_waited_for(local_ray):
     ("kind", "options", "path"),
     [
         (sb3.PPO, {}, "SB3's path, because PPO is not vecenv's class"),
-        (vecenv.PPO, {}, "default path, because fused=True was not given"),
+        (vecenv.PPO, {}, "lean path, because fused=True was not given"),
         (vecenv.SAC, {"fused": True}, "fused path"),
         (vecenv.contrib.RecurrentPPO, {}, "SB3's path, because only fused=True makes this algorithm faster"),
         (
             vecenv.PPO,
             {"fused": True, "policy_kwargs": {"optimizer_class": torch.optim.SGD}},
-            "default path, because it is a SGD",
+            "lean path, because it is a SGD",
         ),
     ],
 )
@@ -128,3 +128,13 @@ def test_it_is_no_obstacle_to_resuming(tmp_path):
         assert_same(
             weights_of(stop_and_go(make, 96, tmp_path, [60], lambda _: [TimeBreakdown()])), weights_of(make().learn(96))
         )
+
+
+def test_what_precedes_the_first_rollout_is_starting_up():
+    class SlowStart(vecenv.PPO):
+        def collect_rollouts(self, *args, **kwargs):
+            time.sleep(0.5 * (self.num_timesteps == 0))
+            return super().collect_rollouts(*args, **kwargs)
+
+    SlowStart("MlpPolicy", "CartPole-v1", n_steps=8, batch_size=8, n_epochs=1).learn(16, breakdown := TimeBreakdown())
+    assert breakdown.shares["starting up"] > 0.5 and "as starting up happens once" in str(breakdown)

@@ -8,6 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms.lean.gate import report
 from vecenv._backends.backend import Backend, results_with_steps
+from vecenv._modules import Owner, owner_of
 from vecenv.wrappers._hooks.read_only import is_read_only, only_steps
 
 
@@ -15,7 +16,7 @@ def masks_for_steps(venv: VecEnv, callback: BaseCallback, n_steps: int) -> Gener
     """Yield the masks for each of `n_steps` steps. Each environment is asked once for each, as in sb3-contrib."""
     backend = venv.unwrapped
     if isinstance(backend, Backend):
-        is_ours = type(backend).__module__.startswith("vecenv.")  # a subclass may do more in a step
+        is_ours = owner_of(type(backend)) is Owner.VECENV  # a subclass may do more in a step
         if is_ours and is_read_only(callback, venv) and only_steps(venv):
             for masks in results_with_steps(backend, "action_masks", n_steps):
                 yield np.array(masks)

@@ -1,5 +1,6 @@
 """The one loop with which on-policy algorithms fill their buffer. A `StepSource` says where the steps come from."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from vecenv._algorithms.lean.networks import TensorObs
 from vecenv._types import Info, Observations
-from vecenv.wrappers._hooks.read_only import is_absent
+from vecenv.wrappers._hooks.read_only import needs_steps
 
 #: SB3's `obs_tensor`, `actions`, `clipped_actions`, `values`, `log_probs`, `new_obs`, `rewards`, `dones` and `infos`.
 #: The tensors may be None if every callback is read-only.
@@ -55,12 +56,26 @@ class StepSource(ABC):
         """Called instead of `finish` if a callback stops training at the latest step."""
 
 
-def collect(source: StepSource) -> bool:
-    """Fill the source's buffer, and return False if a callback stopped training."""
+def collect(source: StepSource, unobserved: bool = False) -> bool:
+    """Fill the source's buffer, and return False if a callback stopped training.
+
+    :param unobserved: whether no code of the user's can look at the model, or at the callback, meanwhile.
+    """
+    try:
+        return _collect(source, unobserved)
+    except RuntimeError as error:
+        # Python turns a StopIteration that leaves the generator of steps into this, in the frame that loops over it.
+        if not isinstance(error.__cause__, StopIteration) or len(traceback.extract_tb(error.__traceback__)) > 2:
+            raise
+        stop = error.__cause__
+    raise stop
+
+
+def _collect(source: StepSource, unobserved: bool) -> bool:
     # Callbacks read this function's variables, so they have the names that SB3 gives its own.
     self, env, callback, rollout_buffer = source.model, source.env, source.callback, source.buffer
     n_rollout_steps, n_steps = source.n_steps, 0
-    has_callback = not (hasattr(self, "_fast") and self._fast.unobserved and is_absent(callback))
+    has_callback = not unobserved or needs_steps(callback)
     source.prepare()
     rollout_buffer.reset()
     callback.on_rollout_start()

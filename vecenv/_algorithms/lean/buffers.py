@@ -20,7 +20,7 @@ def add_step(
     observations: Observations,
     actions: np.ndarray,
     rewards: np.ndarray,
-    episode_starts: np.ndarray,
+    episode_starts: np.ndarray | None,
     action_masks: np.ndarray | None = None,
 ) -> None:
     """The buffer's `add`, but for the values and log-probabilities."""
@@ -36,10 +36,10 @@ def add_step(
     if action_masks is not None:
         buffer.action_masks[row] = action_masks.reshape(buffer.action_masks.shape[1:])
     buffer.pos = row + 1
-    buffer.full = buffer.pos == buffer.buffer_size
+    buffer.full = bool(buffer.pos == buffer.buffer_size)
 
 
-def is_plain_replay(buffer: Any) -> bool:
+def is_plain_replay(buffer: ReplayBuffer) -> bool:
     """Whether it is SB3's replay buffer, with each transition in a row of its own."""
     return type(buffer) in (ReplayBuffer, DictReplayBuffer) and not buffer.optimize_memory_usage and is_stock(buffer)
 
@@ -58,7 +58,7 @@ def add_transition(
     buffer.actions[row], buffer.rewards[row], buffer.dones[row] = actions.reshape(shape[0], -1), rewards, 0
     if buffer.handle_timeout_termination:
         buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
-    buffer.pos = (row + 1) % buffer.buffer_size
+    buffer.pos = 0 if row + 1 == buffer.buffer_size else row + 1
     buffer.full |= buffer.pos == 0
 
 
@@ -66,7 +66,7 @@ def add_scores(buffer: RolloutBuffer, scores: Sequence[tuple[Tensor, Tensor]]) -
     """Store the values and log-probabilities of the latest steps."""
     rows = slice(buffer.pos - len(scores), buffer.pos)
     for array, tensors in zip((buffer.values, buffer.log_probs), zip(*scores)):
-        array[rows] = torch.cat(tensors).cpu().numpy().reshape(len(scores), -1)
+        array[rows] = torch.stack(tensors).cpu().numpy().reshape(len(scores), -1)
 
 
 def minibatches(buffer: RolloutBuffer, batch_size: int | None = None) -> Iterator[Any]:
@@ -76,7 +76,7 @@ def minibatches(buffer: RolloutBuffer, batch_size: int | None = None) -> Iterato
         if whole:
             yield samples
             continue
-        for observations, *rest in zip(*(column.split(batch_size) for column in samples)):
+        for observations, *rest in zip(*(column.split(int(batch_size or 0)) for column in samples)):
             yield type(samples)(observations.clone(), *rest)  # aligned in memory as SB3's are
 
 
@@ -86,7 +86,7 @@ def compute_advantages(buffer: RolloutBuffer, last_values: Tensor, dones: np.nda
     following = np.concatenate([buffer.values[1:], last_values.cpu().numpy().reshape(1, -1)])
     errors = buffer.rewards + buffer.gamma * following * going_on - buffer.values
     decays = buffer.gamma * buffer.gae_lambda * going_on
-    advantage: Any = 0
+    advantage: np.ndarray | int = 0
     backwards = [advantage := error + decay * advantage for error, decay in zip(errors[::-1], decays[::-1])]
     buffer.advantages[::-1] = backwards
     buffer.returns = buffer.advantages + buffer.values

@@ -3,8 +3,10 @@
 Autograd adds up gradients in the order in which the operations were recorded, so that order matters too.
 """
 
+import importlib
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -56,6 +58,7 @@ def nan_error(row: int, n_rows: int) -> ValueError:
 
 def _checked(outputs: Tensor) -> Tensor:
     if not torch.equal(outputs, outputs):
+        outputs = torch.atleast_2d(outputs)
         raise nan_error(outputs.isnan().any(1).nonzero().flatten().tolist()[0], len(outputs))
     return outputs
 
@@ -84,14 +87,20 @@ class Gaussian:
 
     def log_prob(self, actions: Tensor) -> Tensor:
         variance, log_std = self.std.pow(2), self.std.log()
-        return (-(actions - self.mean).pow(2) / (variance * _TWO) - log_std - _LOG_SQRT_TWO_PI).sum(1)
+        return (-(actions - self.mean).pow(2) / (variance * _TWO) - log_std - _LOG_SQRT_TWO_PI).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.std.log() + _UNIT_ENTROPY).sum(1)
+        return (self.std.log() + _UNIT_ENTROPY).sum(-1)
 
     def as_torch(self) -> torch.distributions.Normal:
         mean = _plain(self.mean)
         return unchecked(torch.distributions.Normal, mean.shape, loc=mean, scale=_plain(self.std).expand_as(mean))
+
+
+@cache
+def _computes_probabilities_first() -> bool:
+    """sb3-contrib 2.7 does, which changes the order in which gradients are added."""
+    return importlib.import_module("sb3_contrib").__version__.startswith("2.7.")
 
 
 class Categorical:
@@ -105,6 +114,7 @@ class Categorical:
             logits = logits if mask is None else torch.where(mask, logits, _FORBIDDEN)
             logits = logits - logits.logsumexp(-1, True)
         self.logits, self._mask = _checked(logits), mask
+        self._probabilities = logits.softmax(-1) if maskable and _computes_probabilities_first() else None
 
     def sample(self) -> Tensor:
         # This is how torch.multinomial draws one sample, after checks that take five times as long.
@@ -118,9 +128,11 @@ class Categorical:
         return self.logits.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
+        logits = self.logits.clamp(min=_LOWEST) if self._mask is None else self.logits
+        probabilities = self.logits.softmax(-1) if self._probabilities is None else self._probabilities
         if self._mask is None:
-            return -(self.logits.clamp(min=_LOWEST) * self.logits.softmax(-1)).sum(-1)
-        return -torch.where(self._mask, self.logits * self.logits.softmax(-1), _ZERO).sum(-1)
+            return -(logits * probabilities).sum(-1)
+        return -torch.where(self._mask, self.logits * probabilities, _ZERO).sum(-1)
 
     def as_torch(self) -> torch.distributions.Categorical:
         if self._unmasked is None:
@@ -133,7 +145,7 @@ def categorical(
     logits: Tensor, kind: type[torch.distributions.Categorical] = torch.distributions.Categorical, **more: object
 ) -> torch.distributions.Categorical:
     """Return torch's distribution, for logits that are normalized already."""
-    return unchecked(kind, logits.shape[:1], logits=logits, _param=logits, _num_events=logits.shape[1], **more)
+    return unchecked(kind, logits.shape[:-1], logits=logits, _param=logits, _num_events=logits.shape[-1], **more)
 
 
 class MultiCategorical:

@@ -20,10 +20,11 @@ from vecenv._algorithms.lean.policy import Described, LeanPolicy, Predict
 from vecenv._algorithms.lean.view import View
 from vecenv._errors import warn
 from vecenv._gate.checking import CHECKING, self_check
-from vecenv._gate.stock import NotStock, Watch, check_ambient_state, is_library_code
+from vecenv._gate.releases import NotStock, UnknownRelease, check_function
+from vecenv._gate.stock import Watch, check_ambient_state
 from vecenv._gate.structure import describe
-from vecenv._lazy import contrib_class, maskable_policy_class
-from vecenv._stock import DQN
+from vecenv._lazy import maskable_policy_class
+from vecenv._program import PROGRAM
 
 _P = ParamSpec("_P")
 
@@ -48,11 +49,16 @@ class Gate:
         except NotStock as refusal:
             self.reasons[part] = str(refusal)
             report(part, str(refusal))
+            if isinstance(refusal, UnknownRelease) and not PROGRAM.installed:  # a program reports it at its end
+                _warn_once(f"SB3's own code is used for {part}, because {refusal}. That only takes longer.")
         except Exception as error:  # a failed self-check, or a private name that is gone
             if CHECKING.get():
                 raise
             self.reasons[part] = f"a check failed with these versions of SB3 and torch ({error!r})"
-            _warn_of_versions(error)
+            _warn_once(
+                f"vecenv's fast code does not work with these versions of SB3 and torch ({error!r}), so SB3's own is "
+                "used. The results are the same, but take longer. Upgrade vecenv."
+            )
         else:
             self.reasons.pop(part, None)
             return True
@@ -90,15 +96,16 @@ class Gate:
             lean = self.lean(owner)
             return lean.predict if lean else predict
         # These hand the call on to the policy, unless they explore.
-        exploring: tuple[Any, ...] = DQN.predict, getattr(contrib_class("qrdqn.qrdqn", "QRDQN"), "predict", DQN.predict)
-        known = function in (BaseAlgorithm.predict, *exploring) and is_library_code(function)
+        name = getattr(function, "__qualname__", None)
+        explores = name in ("DQN.predict", "QRDQN.predict")
+        known = (explores or name == "BaseAlgorithm.predict") and self.admits("predict", check_function, function)
         if not (known and isinstance(owner, BaseAlgorithm)):
             return predict
         if not faster and (lean := self.lean(owner.policy)):
             faster = lean.predict
         if not faster:
             return predict
-        if function and function in exploring and not deterministic:
+        if function and explores and not deterministic:
             model: Any = View(owner, policy=View(owner.policy, predict=faster))
             return partial(function, model)
         return faster
@@ -122,16 +129,14 @@ def report(part: str, reason: str) -> None:
     logging.getLogger("vecenv").info("SB3's own code is used for %s, because %s.", part, reason)
 
 
-_version_errors: list[Exception] = []
+_warnings: list[str] = []
 
 
-def _warn_of_versions(error: Exception) -> None:
-    if not _version_errors:
-        _version_errors.append(error)
-        warn(
-            f"vecenv's fast code does not work with these versions of SB3 and torch ({error!r}), so SB3's own is "
-            "used. The results are the same, but take longer. Upgrade vecenv."
-        )
+def _warn_once(message: str) -> None:
+    """One other version closes many parts of the gate, and the first says enough."""
+    if not _warnings:
+        _warnings.append(message)
+        warn(message)
 
 
 def space_kind(space: spaces.Space) -> type:

@@ -96,9 +96,12 @@ def _preprocessor(
     return Tensor.float if isinstance(space, spaces.Box) else partial(preprocess_obs, observation_space=space)
 
 
-def parameter_lister(root: nn.Module, without: nn.Module | None = None) -> Callable[[], list[nn.Parameter]]:
+def parameter_lister(
+    root: nn.Module, without: nn.Module | None = None, last: Sequence[str] = ()
+) -> Callable[[], list[nn.Parameter]]:
     """Return what lists `root.parameters()`, less those of `without`, and does not walk through the modules."""
     left_out = set(without.parameters()) if without else set()
-    paths = [name.rpartition(".") for name, each in root.named_parameters() if each not in left_out]
+    names = [name for name, each in root.named_parameters() if each not in left_out and name not in last]
+    paths = [name.rpartition(".") for name in (*names, *last)]
     places = [(internals.own_parameters(root.get_submodule(path)), name) for path, _, name in paths]
     return lambda: [table[name] for table, name in places]

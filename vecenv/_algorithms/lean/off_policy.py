@@ -7,7 +7,7 @@ from torch import Tensor
 from vecenv._algorithms.lean.distributions import Gaussian, checked_std
 from vecenv._algorithms.lean.networks import Compiler, Forward, TensorObs, parameter_lister
 from vecenv._algorithms.lean.policy import LeanPolicy
-from vecenv._gate.structure import Network, Structure
+from vecenv._gate.structure import Network, Structure, shares_parameters
 
 
 class LeanQPolicy(LeanPolicy):
@@ -25,7 +25,7 @@ class LeanCritic:
     """`ContinuousCritic`.
 
     The actor's loss also gives the critic's weights gradients, which the next update throws away. While `defers` is
-    set they are not computed, and `settle` adds those of the last update.
+    set they are not computed, and `add_deferred_gradients` adds those of the last update.
     """
 
     defers = False
@@ -43,7 +43,7 @@ class LeanCritic:
     def q1_forward(self, observations: TensorObs, actions: Tensor) -> Tensor:
         return self._values(observations, actions, self._heads[:1], False)[0]
 
-    def settle(self) -> None:
+    def add_deferred_gradients(self) -> None:
         if self._deferred:
             observations, actions, learn_features, earlier = self._deferred
             values = self._values(observations, actions.detach(), self._heads[: len(earlier)], learn_features)
@@ -77,6 +77,7 @@ class LeanActorAndCritics(LeanPolicy):
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
         self.critics = {name: LeanCritic(structure.networks[name]) for name in ("critic", "critic_target")}
+        self.has_separate_networks = not shares_parameters(structure)
 
 
 class LeanSACPolicy(LeanActorAndCritics):
@@ -106,7 +107,7 @@ class LeanSACPolicy(LeanActorAndCritics):
         unsquashed = gaussian.sample()
         actions, self._stock.gaussian_actions = unsquashed.tanh(), unsquashed.detach()
         # Squashing changes the density by the derivative of tanh.
-        return actions, gaussian.log_prob(unsquashed) - (1 - actions.pow(2) + self._stock.epsilon).log().sum(1)
+        return actions, gaussian.log_prob(unsquashed) - (1 - actions.pow(2) + self._stock.epsilon).log().sum(-1)
 
     def _gaussian(self, latent: Tensor) -> Gaussian:
         gaussian = Gaussian(self._mean(latent), self._log_std[0](latent).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX).exp())

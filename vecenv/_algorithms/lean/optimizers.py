@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vecenv._algorithms.lean.flat import Flat
-from vecenv._gate.stock import NotStock
+from vecenv._gate.releases import NotStock
 from vecenv._gate.structure import check_optimizer
 
 _MOMENTS = {torch.optim.Adam: ("exp_avg", "exp_avg_sq"), torch.optim.RMSprop: ("square_avg",)}

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import torch
@@ -104,7 +103,7 @@ class Described(LeanPolicy):
     def actions(self, observations: TensorObs, deterministic: bool, **kwargs: np.ndarray | None) -> Tensor:
         raise TypeError(f"{type(self.policy).__name__} has no lean form.")
 
-    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, RecurrentState]:
+    def predict(self, *args: object, **kwargs: object) -> tuple[np.ndarray, RecurrentState]:
         return self.policy.predict(*args, **kwargs)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
+from stable_baselines3 import SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.optim import Optimizer
 
 from vecenv._algorithms.lean import buffers
@@ -15,9 +16,7 @@ from vecenv._algorithms.lean.off_policy import LeanActorAndCritics, LeanQPolicy,
 from vecenv._algorithms.lean.optimizers import FlatOptimizer, clip_gradients
 from vecenv._algorithms.lean.policy import LeanPolicy
 from vecenv._algorithms.lean.view import View
-from vecenv._gate.stock import is_library_code
 from vecenv._gate.structure import check_gradients, check_rollout_buffer
-from vecenv._stock import SAC, TD3
 
 
 class LeanUpdate:
@@ -28,10 +27,10 @@ class LeanUpdate:
         self._lean: LeanPolicy | None = None
         self._optimizers: dict[Optimizer, FlatOptimizer] = {}
 
-    def view(self, model: Any, unobserved: bool) -> View:
+    def view(self, model: BaseAlgorithm, unobserved: bool) -> View:
         """Return what to pass to `train()` as `self`.
 
-        :param unobserved: whether `settle` will be called before any user code could read a gradient.
+        :param unobserved: whether `copy_results_to_torch` will be called before any user code could read a gradient.
         """
         lean = self._gate.lean(model.policy)
         view = View(model, policy=View(model.policy, set_training_mode=(lean or model.policy).set_training_mode))
@@ -45,10 +44,10 @@ class LeanUpdate:
         vars(view)["_update_learning_rate"] = update_learning_rate
         return view
 
-    def settle(self) -> None:
+    def copy_results_to_torch(self) -> None:
         """Leave the gradients and the distribution as SB3's last update would have."""
         if isinstance(self._lean, LeanActorAndCritics):
-            self._lean.critics["critic"].settle()
+            self._lean.critics["critic"].add_deferred_gradients()
         if self._lean:
             self._lean.publish()
 
@@ -63,7 +62,9 @@ class LeanUpdate:
         parts: dict[str, dict[str, object]] = _networks(model, lean, unobserved) if lean else {}
         parts["policy"] = {"set_training_mode": (lean or model.policy).set_training_mode}
         if isinstance(lean, LeanActorCritic):
-            parts["policy"]["evaluate_actions"] = partial(lean.evaluate_actions, learn_entropy=model.ent_coef != 0)
+            parts["policy"]["evaluate_actions"] = partial(
+                lean.evaluate_actions, learn_entropy=bool(model.ent_coef != 0)
+            )
             buffer = model.rollout_buffer
             stock = self._gate.admits("the rollout buffer", check_rollout_buffer, buffer)
             if stock and not isinstance(buffer.observations, dict):
@@ -73,7 +74,7 @@ class LeanUpdate:
             if not (flat := self._flat(optimizer, known)):
                 continue
             step: Callable[[], None] = flat.step
-            if lean and name == "policy" and is_library_code(torch.nn.utils.clip_grad_norm_):
+            if lean and name == "policy":
                 # train() lists the parameters only to clip their gradients, just before the step. So give it none,
                 # and clip in the step.
                 parts[name]["parameters"], step = list, partial(self._clip_and_step, model, flat)
@@ -99,7 +100,7 @@ class LeanUpdate:
         optimizer.step()
 
 
-def _networks(model: Any, lean: LeanPolicy, unobserved: bool) -> dict[str, dict[str, object]]:
+def _networks(model: BaseAlgorithm, lean: LeanPolicy, unobserved: bool) -> dict[str, dict[str, object]]:
     """The off-policy algorithms reach their networks by attributes of their own, which a user may have replaced."""
     parts: dict[str, dict[str, object]] = {}
     if isinstance(lean, LeanQPolicy):
@@ -109,7 +110,7 @@ def _networks(model: Any, lean: LeanPolicy, unobserved: bool) -> dict[str, dict[
     if isinstance(lean, LeanTD3Policy):
         parts = {"actor": {"forward": lean.actor}, "actor_target": {"forward": lean.actor_target}}
     if isinstance(lean, LeanActorAndCritics):
-        lean.critics["critic"].defers = unobserved
+        lean.critics["critic"].defers = unobserved and lean.has_separate_networks
         for name, critic in lean.critics.items():
             parts[name] = {"forward": critic.forward, "q1_forward": critic.q1_forward, "parameters": critic.parameters}
     networks = lean.structure.networks

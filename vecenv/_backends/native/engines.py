@@ -185,7 +185,7 @@ class PoolEngine(Engine):
         if envs.config["batch_size"] != envs.config["num_envs"]:
             self._remake(batch_size=envs.config["num_envs"])
 
-    def _remake(self, **changes: Any) -> None:
+    def _remake(self, **changes: object) -> None:
         old, spec_class = self.envs, type(self.envs.spec)
         self.envs = type(old)(spec_class(spec_class.gen_config(**{**old.config, **changes})))
         vars(self.envs).update({name: value for name, value in vars(old).items() if name.startswith("_render")})

@@ -52,7 +52,7 @@ def _refusing(task: str) -> Iterator[None]:
         raise ValueError(f"EnvPool cannot load {task} on this machine: {error}") from error
 
 
-def _has_gymnasiums_spaces(task: str, pool: Any) -> bool:
+def _has_gymnasiums_spaces(task: str, pool: object) -> bool:
     """Warn if Gymnasium has the task with other spaces, since a checkpoint from the pool does not play there."""
     try:
         with warnings.catch_warnings():

@@ -24,7 +24,7 @@ class SingleOfEngine(gym.Env):
             self._latest = self.venv.reset()
         return take(self._latest, 0), self.venv.reset_infos[0]
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observations, rewards, dones, [info] = self.venv.step([action])  # type: ignore[arg-type]
         self._latest = observations
         truncated = info.pop("TimeLimit.truncated")

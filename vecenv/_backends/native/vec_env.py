@@ -176,12 +176,12 @@ class NativeVecEnv(CheckedVecEnv):
             return [values[index] for index in self._indices(indices)]
         return [getattr(base, attr_name) for _ in self._indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         """Set the attribute in each environment, on the wrapper that has it."""
         self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
 
     def env_method(
-        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+        self, method_name: str, *method_args: object, indices: VecEnvIndices = None, **method_kwargs: object
     ) -> list[Any]:
         """Call a method of each environment, and return the results.
 
@@ -208,7 +208,7 @@ class NativeVecEnv(CheckedVecEnv):
 
 def write_monitor_files(venv: NativeVecEnv, folder: str, start_index: int, env_id: str) -> None:
     """Log each environment's episodes where `make_vec_env` has SB3's Monitor log them."""
-    header: Any = {"t_start": venv.t_start, "env_id": env_id}
+    header: dict[str, Any] = {"t_start": venv.t_start, "env_id": env_id}
     paths = (os.path.join(folder, str(start_index + index)) for index in range(venv.num_envs))
     vars(venv)["_writers"] = [ResultsWriter(path, header) for path in paths]
 

@@ -61,14 +61,16 @@ def boot() -> NoReturn:
 class Launcher:
     """Starts workers by `start_method`. `descriptors` stay open in them."""
 
-    def __init__(self, start_method: str, env_fns: Sequence[EnvFn], descriptors: Sequence[int]) -> None:
+    def __init__(
+        self, start_method: str, env_fns: Sequence[EnvFn], descriptors: Sequence[int], runs_script: bool
+    ) -> None:
         self._start_method = start_method
         self._env_fns = env_fns
         self._descriptors = descriptors
         self._template: _Template | None = None
         self.inherited = InheritedHandles()
         try:
-            self.state = None if start_method == "fork" else CallerState(env_fns, self.inherited)
+            self.state = None if start_method == "fork" else CallerState(env_fns, self.inherited, runs_script)
         except BaseException:
             self.inherited.close()
             raise

@@ -24,12 +24,17 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
+def signal_at_parents_death(number: int) -> None:
+    if sys.platform == "linux" and LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
 def mark_worker() -> None:
     """In a new worker: mark all that it will start, and have it close if the template dies."""
     if sys.platform == "linux" and LINUX:
         import resource
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGUSR2))
+        signal_at_parents_death(signal.SIGUSR2)
         with suppress(OSError, ValueError):
             resource.setrlimit(_MARK_LIMIT, (_MARK_BASE + os.getpid(), resource.getrlimit(_MARK_LIMIT)[1]))
 

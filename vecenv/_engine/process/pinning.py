@@ -57,7 +57,7 @@ class Pinning:
             for worker in (self._workers[position], *self._workers[len(cores) - 1 :]):
                 self.apply(worker)
 
-    def is_apart(self, worker: Any) -> bool:
+    def is_apart(self, worker: object) -> bool:
         """Whether the worker's core is never the caller's."""
         return worker in self._workers[: len(self._cores) - 1]
 

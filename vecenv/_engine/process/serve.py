@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from vecenv._engine.caller_state import CallerState
 from vecenv._engine.children import CLOSE_NOW, flush_output
@@ -18,6 +18,7 @@ from vecenv._engine.process import windows
 from vecenv._engine.process.channel import Channel
 from vecenv._engine.process.mailbox import Mailbox, mailboxes
 from vecenv._engine.seeding import seed_global_generators
+from vecenv._engine.top_level import print_unsent
 from vecenv._engine.wire import Host
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._types import EnvFn
@@ -33,7 +34,7 @@ class _Terminated(BaseException):
     """Unwinds a stuck environment, so that it still gets its `close()`."""
 
 
-def ignore_signal(*_: Any) -> None:
+def ignore_signal(*_: object) -> None:
     """A handler that does nothing. Unlike `SIG_IGN`, programs that an environment starts do not inherit it."""
 
 
@@ -88,13 +89,14 @@ def _host(
         status = 1
     for failure in host.shard.close():
         traceback.print_exception(failure.error)
+    print_unsent()
     return status
 
 
 def _run_commands(channel: Channel, host: Host) -> NoReturn:
     number = 0
 
-    def on_sigterm(*_: Any) -> None:
+    def on_sigterm(*_: object) -> None:
         if not number & OUTLIVE_SIGTERM:
             raise _Terminated
 
@@ -124,7 +126,7 @@ def _run_commands(channel: Channel, host: Host) -> NoReturn:
 
 
 def _set_up_process(sock: socket.socket, control: socket.socket | None) -> None:
-    def terminate(*_: Any) -> NoReturn:
+    def terminate(*_: object) -> NoReturn:
         raise _Terminated
 
     def release_in_child() -> None:

@@ -40,7 +40,9 @@ _BRIEF_ABSENCE_SECONDS = 250e-6
 class ProcessTransport(Transport):
     """The worker processes of one `SubprocVecEnv`."""
 
-    def __init__(self, env_fns: Sequence[EnvFn], start_method: str, timeout: float | None) -> None:
+    def __init__(
+        self, env_fns: Sequence[EnvFn], start_method: str, timeout: float | None, runs_script: bool = False
+    ) -> None:
         self.workers: list[ProcessWorker] = []
         self._action_room: tuple[mmap.mmap, int] | None = None
         self._actions: np.ndarray | None = None
@@ -52,11 +54,11 @@ class ProcessTransport(Transport):
         self._cores_are_shared = False
         memory = SharedMemory()
         try:
-            launcher = Launcher(start_method, env_fns, memory.descriptors)
+            launcher = Launcher(start_method, env_fns, memory.descriptors, runs_script)
         except BaseException:
             memory.close()
             raise
-        self.unsettled = launcher.state
+        self.state_to_compare = launcher.state
         self._pool = Pool(launcher, memory, CLOSE_SECONDS if timeout is None else timeout)
 
     def usable_cores(self) -> int:

@@ -84,11 +84,8 @@ class ProcessWorker(Worker):
         self._gone, self._checked, self.starting = False, 0.0, True
         self.send_encoded(pickle.dumps(self._identity))  # has no reply
         launcher = self._pool.launcher
-        self._send(
-            Load(
-                self.indices, launcher.pickled_env_fns(self.indices), launcher.state.settings if launcher.state else b""
-            )
-        )
+        settings, set_up = (launcher.state.settings, launcher.state.set_up) if launcher.state else (b"", tuple)
+        self._send(Load(self.indices, launcher.pickled_env_fns(self.indices), settings, set_up))
 
     @property
     def unanswered(self) -> bool:

@@ -109,7 +109,9 @@ class ActorWorker(Worker, SupervisedActor):
     def _start(self) -> None:
         state = self._transport.state
         self.start(ShardActor, state)
-        self._send(Load(self.indices, {index: state.env_fns[index] for index in self.indices}, state.settings))
+        self._send(
+            Load(self.indices, {index: state.env_fns[index] for index in self.indices}, state.settings, state.set_up)
+        )
 
     def _send(self, command: Command) -> None:
         timeout = self._transport.timeout

@@ -157,7 +157,7 @@ class RaySession:
             f"{ {name: free.get(name, 0) for name in self._needs} } free",
         )
 
-    def launch(self, kind: type, *args: Any) -> Any:
+    def launch(self, kind: type, *args: object) -> Any:
         """Start an actor, spread over the nodes. It must have a `close` method."""
         if kind not in self._classes:
             self._classes[kind] = self.ray.remote(kind)

@@ -13,7 +13,7 @@ class SupervisedActor:
     session: RaySession
     #: Ray's handles of the actor, and of the answer to its latest request.
     actor: Any
-    request: Any
+    request: object
     #: The answer, or a `WorkerLost`; None while there is neither.
     outcome: Any
     #: Whether it has yet to answer its first request, and since when it could work on the latest.

@@ -5,5 +5,5 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def no_silent_fallback():
-    """The default path gives SB3's numbers too, so a test that fell back on it would prove nothing."""
+    """The lean path gives SB3's numbers too, so a test that fell back on it would prove nothing."""
     warnings.filterwarnings("error", ".*despite fused=True")

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from functools import partial
 
 import numpy as np
@@ -18,6 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import vecenv
 from tests.envs import VECTOR, Sampled, cartpole, pendulum, replacing
 from tests.oracle import assert_same, run_script, weights_of
+from tests.serialize.resuming.scripts import NoteFirstStep
 from tests.vecenv.algorithms.fused.closeness import assert_close, assert_runs_like_stock
 from tests.vecenv.algorithms.models import ACTIONS, CONTRIB_ACTIONS, build, classes, plain
 from vecenv import contrib
@@ -94,6 +94,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.first_stage(name=["PPO"])
 def test_a_change_takes_effect(name, change):
     def act(callback):
         if callback.n_calls == 15:
@@ -113,6 +114,7 @@ def test_a_parameter_that_is_replaced_midway_acts_at_once():
 
 
 @pytest.mark.parametrize("name", ["PPO", "MaskablePPO", "RecurrentPPO"])
+@pytest.mark.first_stage(name=["PPO"])
 def test_a_hook_added_midway_is_called_on_the_default_path(name):
     def act(callback):
         if callback.n_calls == 15:
@@ -176,13 +178,16 @@ def test_a_checkpoint_of_sb3_contribs_algorithms_loads_and_plays(name, tmp_path)
     ("kind", "env_fn"),
     [(vecenv.PPO, cartpole), (vecenv.SAC, pendulum), (contrib.RecurrentPPO, cartpole), (contrib.TQC, pendulum)],
 )
+@pytest.mark.first_stage(kind=[vecenv.PPO])
 def test_resuming_changes_no_bit(tmp_path, kind, env_fn):
     def crash(variables, _):
         return 1 / (variables["self"].num_timesteps - 60) != 0
 
     with pytest.raises(ZeroDivisionError):
         resumable_learn(build(kind, env_fn, fused=True), 96, tmp_path, save_freq=24, callback=crash)
-    resumed = resumable_learn(build(kind, env_fn, fused=True), 96, tmp_path, callback=lambda *_: True)
+    os.environ.pop("FIRST_STEP", None)
+    resumed = resumable_learn(build(kind, env_fn, fused=True), 96, tmp_path, callback=NoteFirstStep())
+    assert os.environ.pop("FIRST_STEP") == "48"
     assert_same(weights_of(resumed), weights_of(build(kind, env_fn, fused=True).learn(96)))
 
 
@@ -213,10 +218,9 @@ def test_ctrl_c_stops_an_endless_update():
     model = build(vecenv.PPO, fused=True).learn(24)
     model.n_epochs = 10**9
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         model.learn(24)
-    assert time.monotonic() - start < 30
+    assert model._n_updates == 2  # the second update never ended
 
 
 @pytest.mark.extended

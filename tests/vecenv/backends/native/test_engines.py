@@ -34,6 +34,7 @@ def test_a_seeded_sample_of_the_tasks_runs_or_is_refused(tmp_path, monkeypatch):
     assert results.count("refused") < 8 and results[8] != "refused"
 
 
+@pytest.mark.extended
 def test_vizdooms_folder_is_there_before_its_games_race_to_make_it(tmp_path, monkeypatch):
     import envpool
 
@@ -48,6 +49,7 @@ def test_vizdooms_folder_is_there_before_its_games_race_to_make_it(tmp_path, mon
 
 @both
 @pytest.mark.parametrize("clip_reward", [True, False])
+@pytest.mark.first_stage(clip_reward=[True], engine=["ale"])
 def test_a_game_agrees_with_sb3s_wrappers(engine, clip_reward):
     """With as many no-ops on both sides, in a game without FIRE."""
     wrapper = {"noop_max": int(engine == "envpool"), "terminal_on_life_loss": False, "clip_reward": clip_reward}
@@ -61,6 +63,7 @@ def test_a_game_agrees_with_sb3s_wrappers(engine, clip_reward):
 
 
 @both
+@pytest.mark.extended
 def test_the_first_life_ends_where_sb3s_does(engine):
     build = partial(
         vecenv.make_atari_env, "MsPacmanNoFrameskip-v4", 1, 0, wrapper_kwargs={"noop_max": int(engine == "envpool")}
@@ -148,12 +151,15 @@ def test_envpools_own_arguments_are_honoured():
         ),
         partial(vecenv.make_vec_env, "Blackjack-v1", vec_env_cls="envpool"),
         *(
-            partial(
-                vecenv.make_atari_env,
-                PONG,
-                env_kwargs={"max_episode_steps": 99},
-                wrapper_kwargs={"screen_size": 40},
-                vec_env_cls=engine,
+            pytest.param(
+                partial(
+                    vecenv.make_atari_env,
+                    PONG,
+                    env_kwargs={"max_episode_steps": 99},
+                    wrapper_kwargs={"screen_size": 40},
+                    vec_env_cls=engine,
+                ),
+                marks=pytest.mark.extended,
             )
             for engine in ("ale", "envpool")
         ),

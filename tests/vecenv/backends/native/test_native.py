@@ -103,6 +103,7 @@ def _our_transitions(venv, n_steps):
     [("CartPole-v1", {"max_episode_steps": 30}), ("Breakout-v5", {"episodic_life": True, "reward_clip": True})],
 )
 @pytest.mark.parametrize("batch_size", [3, 2])
+@pytest.mark.extended
 def test_episodes_equal_envpools_own(task, options, batch_size):
     make = partial(pytest.importorskip("envpool").make_gymnasium, task, num_envs=3, **options)
     own = make(seed=5)
@@ -112,6 +113,7 @@ def test_episodes_equal_envpools_own(task, options, batch_size):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.extended
 def test_episodes_equal_ales_own(mode):
     make = partial(pytest.importorskip("ale_py").AtariVectorEnv, "breakout", 3, episodic_life=True)
     own = make()
@@ -162,6 +164,7 @@ def test_make_atari_env_gives_sb3s_numbers():
 
 
 @pytest.mark.parametrize("engine", ["ale", "envpool"])
+@pytest.mark.extended
 def test_native_games_end_with_each_life_and_log_whole_raw_scores(engine):
     pytest.importorskip("ale_py"), pytest.importorskip("envpool" if engine == "envpool" else "ale_py")
     with vecenv.make_atari_env("SpaceInvadersNoFrameskip-v4", vec_env_cls=engine) as venv:

@@ -42,6 +42,7 @@ class Sociable(Counter):
 
 @both
 @pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.first_stage(method=["fork"], kind=[vecenv.SubprocVecEnv])
 def test_names_managers_locks_threads_and_finalizers(kind, method, tmp_path):
     context = multiprocessing.get_context(method)
     with context.Manager() as manager:
@@ -86,6 +87,7 @@ class Reporting(Counter):
         pytest.param(vecenv.SubprocVecEnv, "spawn", marks=pytest.mark.quick),
     ],
 )
+@pytest.mark.extended
 def test_a_queue_that_the_caller_has_used_and_a_shared_value(kind, method):
     context = multiprocessing.get_context(method)
     queue, total = context.Queue(), context.Value("i", 0)

@@ -31,6 +31,7 @@ def _spinning(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="mailboxes need Linux and two cores")
 @on("fork", "caller")
+@pytest.mark.first_stage(backend=["caller"])
 def test_steps_take_the_mailbox_or_the_socket_as_the_other_side_spins_or_sleeps(backend, monkeypatch):
     pauses, sent, send = np.random.default_rng(0).choice([0, 0, 0.0009, 0.001, 0.0015], (2, 600)), [], Channel.send
 
@@ -80,6 +81,7 @@ def test_reset_recovers_from_an_interrupt(backend, actions):
 @pytest.mark.parametrize(
     "call", [lambda venv: venv.step(ZEROS), lambda venv: venv.get_attr("t")], ids=["step", "get_attr"]
 )
+@pytest.mark.extended
 def test_an_interrupt_at_any_line_leaves_it_usable(backend, call):
     venv = backend([partial(Counter, 9, lambda env, result: [*result[:4], {"t": env.t}])] * 2)
     expected = play(venv, 3)

@@ -36,6 +36,7 @@ def _alive(processes):
     return alive
 
 
+@pytest.mark.extended
 def test_auto_packs_only_known_environments():
     def workers(env_fns):
         with vecenv.SubprocVecEnv(env_fns, QUICKEST) as venv:
@@ -105,6 +106,7 @@ def test_without_room_for_shared_memory_observations_are_pickled(monkeypatch, ca
 @linux_only
 @pytest.mark.parametrize("method", START_METHODS)
 @pytest.mark.parametrize("ending", ["close", "collection"])
+@pytest.mark.extended
 def test_nothing_is_left(method, ending, tmp_path):
     def holdings():
         gc.collect()
@@ -145,6 +147,7 @@ class WithSimulator(Counter):
 
 @linux_only
 @on("subproc", "fork", "spawn")
+@pytest.mark.extended
 def test_a_crashed_workers_simulator_is_ended_and_the_others_are_not(backend, tmp_path):
     def crash(processes):
         started = [list(map(psutil.Process, pids)) for pids in venv.get_attr("pids")]
@@ -188,6 +191,7 @@ class WithChild(Counter):
 
 @pytest.mark.skipif(not (WINDOWS or LINUX), reason="macOS has no way to find a dead process's children")
 @on("spawn", "ray")
+@pytest.mark.extended
 def test_a_crashed_workers_child_is_ended(backend):
     venv = backend([WithChild])
     worker, child = (psutil.Process(venv.get_attr(name)[0]) for name in ("pid", "child"))
@@ -225,6 +229,7 @@ finally:
         ("spawn", "kill"),
     ],
 )
+@pytest.mark.first_stage(method=["fork"], ending=["kill"])
 def test_ctrl_c_or_the_callers_death_leaves_nothing(method, ending, tmp_path):
     command = [sys.executable, "-c", _TRAINER, method, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as trainer:
@@ -296,6 +301,7 @@ _EXPECTED = [f"{method} True 2 False" for method in ("forkserver", "fork", "spaw
 
 
 @posix_only
+@pytest.mark.extended
 def test_what_works_in_the_caller_works_in_workers_with_no_main_guard(tmp_path):
     assert run_script(tmp_path, _WHAT_WORKS_IN_THE_CALLER, fresh=True).stdout.splitlines() == _EXPECTED
 
@@ -307,6 +313,7 @@ def test_classes_defined_in_a_notebook_work(tmp_path):
 
 
 @posix_only
+@pytest.mark.extended
 def test_workers_start_inside_a_daemon_process(tmp_path):
     code = """
         import multiprocessing, vecenv

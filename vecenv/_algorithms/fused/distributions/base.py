@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, Real, Vector, kernel
+
 
 class Distribution(ABC):
     """Its methods take the policy's last hidden layer and its outputs, with one row for each observation."""
@@ -37,3 +39,21 @@ class OnPolicyDistribution(Distribution):
     @abstractmethod
     def backward(self, d_log_probs: np.ndarray, d_entropy: float) -> np.ndarray:
         """Return the gradient of the outputs that were last evaluated, and write that of any own parameter."""
+
+
+@kernel(Vector, Real, OutMatrix, Matrix)
+def _chain(d_log_probs: np.ndarray, d_entropy: float, log_prob_slopes: np.ndarray, entropy_slopes: np.ndarray) -> None:
+    """The chain rule, into `log_prob_slopes`."""
+    for row in range(len(d_log_probs)):
+        for k in range(log_prob_slopes.shape[1]):
+            log_prob_slopes[row, k] = d_log_probs[row] * log_prob_slopes[row, k] + d_entropy * entropy_slopes[row, k]
+
+
+class OfLogits(OnPolicyDistribution):
+    """`evaluate` keeps the slopes of the log-probability and of the entropy."""
+
+    _slopes: tuple[np.ndarray, np.ndarray]
+
+    def backward(self, d_log_probs: np.ndarray, d_entropy: float) -> np.ndarray:
+        _chain(d_log_probs, d_entropy, *self._slopes)
+        return self._slopes[0]

@@ -1,4 +1,4 @@
-"""Distributions over choices and switches."""
+"""Distributions over one choice, or several independent ones."""
 
 import math
 
@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numba import types
 
-from vecenv._algorithms.fused.distributions.base import OnPolicyDistribution
-from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, OutVector, Real, Sizes, Vector, helper, kernel
+from vecenv._algorithms.fused.distributions.base import OfLogits
+from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, OutVector, Sizes, Vector, helper, kernel
 from vecenv._algorithms.lean import distributions as lean
 
 f32 = np.float32
@@ -78,29 +78,13 @@ def _evaluate_choices(
             start += size
 
 
-@kernel(Vector, Real, OutMatrix, Matrix)
-def _chain(d_log_probs: np.ndarray, d_entropy: float, log_prob_slopes: np.ndarray, entropy_slopes: np.ndarray) -> None:
-    """The chain rule, into `log_prob_slopes`."""
-    for row in range(len(d_log_probs)):
-        for k in range(log_prob_slopes.shape[1]):
-            log_prob_slopes[row, k] = d_log_probs[row] * log_prob_slopes[row, k] + d_entropy * entropy_slopes[row, k]
-
-
-class _OfLogits(OnPolicyDistribution):
-    """`evaluate` keeps the slopes of the log-probability and of the entropy."""
-
-    _slopes: tuple[np.ndarray, np.ndarray]
-
-    def backward(self, d_log_probs: np.ndarray, d_entropy: float) -> np.ndarray:
-        _chain(d_log_probs, d_entropy, *self._slopes)
-        return self._slopes[0]
-
-
-class Categorical(_OfLogits):
+class Categorical(OfLogits):
     """One choice among each of `sizes` options.
 
     :param several: whether SB3 holds a list of distributions, as for MultiDiscrete.
     """
+
+    _is_normalized = False
 
     def __init__(self, sizes: list[int], several: bool) -> None:
         self.sizes, self._several, self._n_rows = np.array(sizes, np.int64), several, -1
@@ -120,44 +104,25 @@ class Categorical(_OfLogits):
         return self._chosen(outputs, np.ones(outputs.size, f32))[0]
 
     def _chosen(self, logits: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        self.latest, n_rows = logits, len(logits)
+        self.latest, self._is_normalized, n_rows = logits, True, len(logits)  # by `choose`
         actions, log_probs = np.empty((n_rows, len(self.sizes)), np.int64), np.empty(n_rows, f32)
         choose(logits, self.sizes, noise, actions, log_probs)
         return actions, log_probs
 
     def evaluate(self, latent: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.latest, self._slopes = outputs, (np.empty(outputs.shape, f32), np.empty(outputs.shape, f32))
-        log_probs, entropies = np.empty(len(outputs), f32), np.empty(len(outputs), f32)
+        log_probs, entropies, self._is_normalized = np.empty(len(outputs), f32), np.empty(len(outputs), f32), False
         _evaluate_choices(outputs, self.sizes, actions, log_probs, entropies, *self._slopes)
         return log_probs, entropies
 
     def as_torch(self) -> object:
-        parts = torch.from_numpy(self.latest).split(self.sizes.tolist(), 1)
-        return self.on_normalized(torch.cat([part.log_softmax(1) for part in parts], 1))
+        logits = torch.from_numpy(self.latest)
+        if not self._is_normalized:
+            logits = torch.cat([part.log_softmax(1) for part in logits.split(self.sizes.tolist(), 1)], 1)
+        return self.on_normalized(logits)
 
     def on_normalized(self, logits: torch.Tensor) -> object:
         """Return what SB3 holds for these logits, on their own memory."""
         if self._several:
             return [*map(lean.categorical, logits.split(self.sizes.tolist(), 1))]
         return lean.categorical(logits)
-
-
-class Bernoulli(_OfLogits):
-    """Independent switches."""
-
-    def sample(self, latent: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        actions = torch.bernoulli(torch.from_numpy(outputs).sigmoid()).numpy()
-        return actions, self.evaluate(latent, outputs, actions)[0]
-
-    def mode(self, latent: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        self.latest = outputs
-        return (outputs > 0).astype(f32)
-
-    def evaluate(self, latent: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        self.latest, softplus = outputs, np.logaddexp(ZERO, outputs)
-        p = np.exp(outputs - softplus)
-        self._slopes = actions - p, -outputs * p * (1 - p)
-        return (actions * outputs - softplus).sum(1), (softplus - p * outputs).sum(1)
-
-    def as_torch(self) -> object:
-        return lean.Bernoulli(torch.from_numpy(self.latest.copy())).as_torch()

@@ -1,15 +1,10 @@
-"""PPO with invalid action masking (Huang and Ontañón, 2022). The loss is PPO's, and the distribution has masks."""
-
-from typing import Any
+"""Choices of which some are ruled out."""
 
 import numpy as np
 import torch
 
 from vecenv._algorithms.fused.distributions.categorical import Categorical
-from vecenv._algorithms.fused.learners.actor_critic import Minibatch
-from vecenv._algorithms.fused.losses.ppo import PPO
 from vecenv._algorithms.lean import distributions as lean
-from vecenv._lazy import contrib_class
 
 _FORBIDDEN = np.float32(-1e8)
 
@@ -38,16 +33,3 @@ class Masked(Categorical):
         masks = None if self._masks is None else torch.from_numpy(self._masks)
         parts = lean.MultiCategorical(torch.from_numpy(self._unmasked), self.sizes.tolist(), True, masks).as_torch()
         return parts if self._several else parts[0]
-
-
-class MaskablePPO(PPO):
-    distribution: Masked
-    extra_columns = ("action_masks",)
-
-    def _distribution(self, stock: Any) -> Masked:
-        single = isinstance(stock, contrib_class("common.maskable.distributions", "MaskableCategoricalDistribution"))
-        return Masked([stock.action_dim] if single else stock.action_dims, not single)
-
-    def evaluate(self, batch: Minibatch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self.distribution.masks = self.model.rollout_buffer.action_masks[batch.rows]
-        return super().evaluate(batch)

@@ -17,6 +17,8 @@ OutVector, OutMatrix = types.float32[::1], types.float32[:, ::1]
 Sizes, Real, Flag = types.int64[::1], types.float32, types.boolean
 # Sums may be reordered, which lets loops use vector instructions. Full `fastmath` would assume that there is no NaN.
 _OPTIONS = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+# Python never calls a helper, and what would let it takes longer to compile than the helper itself.
+_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _F = TypeVar("_F", bound=Callable[..., object])
 
 
@@ -33,11 +35,11 @@ class _Announcer(event.Listener):
         pass
 
 
-def kernel(*argument_types: object) -> Callable[[_F], _F]:
+def kernel(*argument_types: object, nogil: bool = False) -> Callable[[_F], _F]:
     """Compile a function now, or load it from the cache."""
 
     def compile_now(function: _F) -> _F:
-        dispatcher = numba.njit(**_OPTIONS)(function)
+        dispatcher = numba.njit(**_OPTIONS, nogil=nogil)(function)
         vars(dispatcher)["_cache"] = KernelCache(function)
         with event.install_listener("numba:compile", _Announcer()):
             dispatcher.compile(argument_types)
@@ -49,9 +51,14 @@ def kernel(*argument_types: object) -> Callable[[_F], _F]:
 
 def helper(function: _F) -> _F:
     """Mark a function that only kernels call."""
-    return numba.njit(**_OPTIONS)(function)
+    return numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function)
 
 
 def exact_helper(function: _F) -> _F:
     """Mark one whose sums must be done in the order in which they are written."""
-    return numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True)(function)
+    return numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True, **_NO_WRAPPERS)(function)
+
+
+def plain_helper(function: _F) -> _F:
+    """Mark one that must also round each product."""
+    return numba.njit(fastmath=False, error_model="numpy", **_NO_WRAPPERS)(function)

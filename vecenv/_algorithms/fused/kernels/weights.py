@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from vecenv._algorithms.fused.kernels.compiling import OutVector, Real, Vector, kernel
 from vecenv._algorithms.lean.flat import Flat
-from vecenv._gate.stock import NotStock
+from vecenv._gate.releases import NotStock
 
 
 @kernel(OutVector, Vector, Real)
@@ -25,6 +25,7 @@ class Weights:
     """The parameters that `list_parameters` returns, end to end. They are only moved by `adopt`."""
 
     values: np.ndarray
+    address: int
 
     def __init__(self, list_parameters: Callable[[], list[Parameter]]) -> None:
         self._list, self.parameters = list_parameters, list_parameters()
@@ -47,9 +48,9 @@ class Weights:
         start = self.claim(parameter)
         return self.gradients[start : start + parameter.numel()].reshape(parameter.shape)
 
-    def are_listed(self, parameters: list[Parameter] | None = None) -> bool:
-        """Whether `parameters`, or else the network's current ones, are the same objects in the same order."""
-        parameters = self._list() if parameters is None else parameters
+    def are_listed(self) -> bool:
+        """Whether the network still has the same parameters."""
+        parameters = self._list()
         return len(parameters) == len(self.parameters) and all(map(is_, parameters, self.parameters))
 
     def are_adopted(self) -> bool:
@@ -66,7 +67,7 @@ class Weights:
         if sum(each.numel() for each in self.parameters) != len(self.gradients):
             raise NotStock("a parameter has changed its size")
         self._flat = Flat(self.parameters)
-        self.values = self._flat.array
+        self.values, self.address = self._flat.array, self._flat.array.ctypes.data
 
     def follow(self, source: "Weights", tau: float) -> None:
         """Move a target network's weights that share of the way to those of `source`."""

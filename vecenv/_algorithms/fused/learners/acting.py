@@ -9,11 +9,12 @@ import torch
 from numba import types
 from torch import Tensor
 
-from vecenv._algorithms.fused.distributions import categorical as discrete
-from vecenv._algorithms.fused.distributions import normal
+from vecenv._algorithms.fused.distributions import categorical, normal
 from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, OutVector, Sizes, Vector, helper, kernel
+from vecenv._algorithms.fused.kernels.threads import on_one_blas_thread
 from vecenv._algorithms.fused.kernels.weights import Weights
-from vecenv._algorithms.fused.operations.layers import Mlp, Table, infer
+from vecenv._algorithms.fused.operations.layers import Table, infer
+from vecenv._algorithms.fused.operations.mlp import Mlp
 from vecenv._algorithms.lean.distributions import checked_std, nan_error
 from vecenv._gate.internals import unchecked
 
@@ -69,7 +70,7 @@ def _choose(
     log_probs: np.ndarray,
 ) -> int:
     bad_row = _infer_both(weights, actor, critic, inputs, critic_inputs, logits, values)
-    discrete.choose(logits, sizes, noise, actions, log_probs)
+    categorical.choose(logits, sizes, noise, actions, log_probs)
     return bad_row
 
 
@@ -120,14 +121,14 @@ def _values_of_steps(
 _Blank = tuple[Decision, tuple[np.ndarray, ...], Any]
 
 
-class OneCall(ABC):
+class CompiledActor(ABC):
     """:param stock: SB3's object for the distribution."""
 
     def __init__(self, actor: Mlp, critic: Mlp, weights: Weights, distribution: Any, stock: Any, space: Any) -> None:
         self._actor, self._critic, self._weights = actor, critic, weights
         self._distribution, self._stock, self._space = distribution, stock, space
         self._blanks: list[_Blank] = []
-        self._made_for = 0, False
+        self._made_for, self._largest = (0, False), max(actor.largest, critic.largest)
 
     def decide(self, inputs: np.ndarray, critic_inputs: np.ndarray, shown: bool) -> Decision:
         """:param shown: whether to make the tensors, and leave the distribution where SB3 does."""
@@ -136,7 +137,7 @@ class OneCall(ABC):
             blanks = self._new_blanks(max(_MADE_TOGETHER // n_rows, 1), n_rows)
             self._blanks, self._made_for = [*(map(self._shown, blanks) if shown else blanks)], (n_rows, shown)
         decision, outputs, distribution = self._blanks.pop()
-        if (outcome := self._run(inputs, critic_inputs, outputs)) != _FINE:
+        if (outcome := on_one_blas_thread(n_rows * self._largest, self._run, inputs, critic_inputs, outputs)) != _FINE:
             if outcome == _BAD_STD:
                 checked_std(torch.from_numpy(outputs[0][1]))
             raise nan_error(outcome, n_rows)
@@ -148,7 +149,8 @@ class OneCall(ABC):
     def values(self, inputs: np.ndarray, n_envs: int) -> np.ndarray:
         """Return a row for each step in `inputs`, with the bits that `decide` would have given."""
         values = np.empty((len(inputs), 1), f32)
-        if (row := _values_of_steps(self._weights.values, self._critic.table, inputs, n_envs, values)) >= 0:
+        arguments = self._weights.values, self._critic.table, inputs, n_envs, values
+        if (row := on_one_blas_thread(n_envs * self._largest, _values_of_steps, *arguments)) >= 0:
             raise nan_error(row, n_envs)
         return values.reshape(-1, n_envs)
 
@@ -167,7 +169,7 @@ class OneCall(ABC):
     def _run(self, inputs: np.ndarray, critic_inputs: np.ndarray, outputs: tuple[np.ndarray, ...]) -> int: ...
 
 
-class _Choosing(OneCall):
+class _Choosing(CompiledActor):
     def _new_blanks(self, count: int, n_rows: int) -> Iterator[_Blank]:
         choices = np.empty((count, n_rows, len(self._distribution.sizes)), np.int64)
         floats = (np.empty((count, n_rows, *shape), f32) for shape in ([self._actor.n_outputs], [1], []))
@@ -186,7 +188,7 @@ class _Choosing(OneCall):
         )
 
 
-class _Drawing(OneCall):
+class _Drawing(CompiledActor):
     def _new_blanks(self, count: int, n_rows: int) -> Iterator[_Blank]:
         self._bounds, self._shape = np.array([self._space.low, self._space.high]), (n_rows, self._actor.n_outputs)
         results = np.empty((count, 4, *self._shape), f32)
@@ -213,8 +215,8 @@ class _Drawing(OneCall):
         )
 
 
-def one_call_for(distribution: object, space: Any) -> type[OneCall] | None:
+def compiled_actor_for(distribution: object, space: Any) -> type[CompiledActor] | None:
     """None for a distribution that has no such kernel."""
-    if type(distribution) is discrete.Categorical:
+    if type(distribution) is categorical.Categorical:
         return _Choosing
     return _Drawing if type(distribution) is normal.Gaussian and space.dtype == f32 and len(space.shape) == 1 else None

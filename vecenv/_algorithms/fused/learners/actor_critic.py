@@ -5,21 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common import distributions as sb3
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from vecenv._algorithms.fused.distributions import base as distributions
-from vecenv._algorithms.fused.distributions import categorical as discrete
-from vecenv._algorithms.fused.distributions import normal
+from vecenv._algorithms.fused.distributions import categorical, normal
+from vecenv._algorithms.fused.distributions.base import OnPolicyDistribution
+from vecenv._algorithms.fused.distributions.bernoulli import Bernoulli
+from vecenv._algorithms.fused.distributions.state_dependent import StateDependent
 from vecenv._algorithms.fused.kernels.compiling import OutVector, Vector, kernel
-from vecenv._algorithms.fused.learners.acting import Decision, OneCall, one_call_for
+from vecenv._algorithms.fused.learners.acting import CompiledActor, Decision, compiled_actor_for
 from vecenv._algorithms.fused.learners.model import FusedModel
-from vecenv._algorithms.fused.operations.layers import Mlp
-from vecenv._algorithms.fused.steps import FusedLockstep
+from vecenv._algorithms.fused.operations.mlp import Mlp
 from vecenv._algorithms.lean.policy import LeanPolicy, env_actions
 from vecenv._batches import map_arrays
 from vecenv._gate.internals import own_parameters
-from vecenv._gate.stock import NotStock
+from vecenv._gate.releases import NotStock
 from vecenv._gate.structure import check_rollout_buffer
-from vecenv._types import Observations
+from vecenv._types import Masks, Observations
 
 _COLUMNS = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
@@ -64,15 +66,15 @@ def _explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
 class ActorCritic(FusedModel):
     """A model with an `ActorCriticPolicy`."""
 
-    distribution: distributions.OnPolicyDistribution
+    model: OnPolicyAlgorithm
+    distribution: OnPolicyDistribution
     #: What else the buffer flattens for its minibatches.
     extra_columns: tuple[str, ...] = ()
-    source: type[FusedLockstep] = FusedLockstep
     #: Which rows of the networks' inputs are no padding, if some are.
     unpadded: np.ndarray | None = None
-    one_call: OneCall | None = None
+    compiled_actor: CompiledActor | None = None
 
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
+    def __init__(self, model: OnPolicyAlgorithm, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
         self.weights = weights = self.weights_of(self.policy)
         actor, critic, stock = self.networks["actor"], self.networks["critic"], lean.structure.distribution
@@ -89,26 +91,26 @@ class ActorCritic(FusedModel):
         if getattr(stock, "learn_features", False):
             raise NotStock("its exploration trains its features")
         self.distribution = self._distribution(stock)
-        kind = None if self.policy.squash_output else one_call_for(self.distribution, model.action_space)
+        kind = None if self.policy.squash_output else compiled_actor_for(self.distribution, model.action_space)
         if kind and isinstance(self._head, Mlp) and isinstance(self.critic, Mlp):
-            self.one_call = kind(self._head, self.critic, weights, self.distribution, stock, model.action_space)
+            self.compiled_actor = kind(self._head, self.critic, weights, self.distribution, stock, model.action_space)
 
-    def _distribution(self, stock: Any) -> distributions.OnPolicyDistribution:
+    def _distribution(self, stock: Any) -> OnPolicyDistribution:
         if isinstance(stock, sb3.StateDependentNoiseDistribution):
-            return normal.StateDependent(self.weights, self.policy.log_std, stock)
+            return StateDependent(self.weights, self.policy.log_std, stock)
         if isinstance(stock, sb3.DiagGaussianDistribution):
             return normal.Gaussian(self.weights, self.policy.log_std)
         if isinstance(stock, sb3.BernoulliDistribution):
-            return discrete.Bernoulli()
+            return Bernoulli()
         several = isinstance(stock, sb3.MultiCategoricalDistribution)
-        return discrete.Categorical(stock.action_dims if several else [stock.action_dim], several)
+        return categorical.Categorical(stock.action_dims if several else [stock.action_dim], several)
 
     def check(self, to_train: bool) -> None:
         if to_train:
             self.check_buffer(self.model.rollout_buffer)
         super().check(to_train)
 
-    def check_buffer(self, buffer: Any) -> None:
+    def check_buffer(self, buffer: RolloutBuffer) -> None:
         check_rollout_buffer(buffer)
 
     def actions(self, features: np.ndarray, deterministic: bool) -> np.ndarray:
@@ -127,17 +129,24 @@ class ActorCritic(FusedModel):
             shared = self.critic_extractor is self.extractor
             return features, features if shared else self.critic_extractor.infer(observations)
 
+    def reset_noise(self, n_envs: int) -> None:
+        assert isinstance(self.distribution, StateDependent)
+        self.distribution.reset_noise(n_envs)
+
+    def act(self, observations: Observations, masks: Masks, shown: bool) -> Decision:
+        return self.act_on(*self.both_features(observations), shown)
+
     def act_on(self, inputs: np.ndarray, critic_inputs: np.ndarray, shown: bool = False) -> Decision:
         """:param shown: whether to make the tensors, and leave the distribution where SB3 does."""
-        if self.one_call:
-            return self.one_call.decide(inputs, critic_inputs, shown)
+        if self.compiled_actor:
+            return self.compiled_actor.decide(inputs, critic_inputs, shown)
         latent = self._body(inputs) if self._has_body else inputs
         outputs, values = self._head(latent), self.critic(critic_inputs)
         actions, log_probs = self.distribution.sample(latent, outputs)
         actions = actions.reshape(self._action_shape)
         decision = Decision(actions, env_actions(self.policy, actions), values, log_probs)
         if shown:
-            self.settle()
+            self.copy_results_to_torch(may_wait=True)
         return decision.with_tensors() if shown else decision
 
     def values(self, observations: Observations) -> np.ndarray:
@@ -190,7 +199,8 @@ class ActorCritic(FusedModel):
         self, inputs: np.ndarray, critic_inputs: np.ndarray, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         latent = self._body.forward(inputs) if self._has_body else inputs
-        outputs, values = self._head.forward(latent), self.critic.forward(critic_inputs)
+        outputs, values = self._head.forward(latent, later=True), self.critic.forward(critic_inputs, later=True)
+        self.job.run()
         if (real := self.unpadded) is not None:
             latent, outputs, values = latent[real], outputs[real], values[real]
         return values, *self.distribution.evaluate(latent, outputs, actions)
@@ -207,11 +217,12 @@ class ActorCritic(FusedModel):
         if (real := self.unpadded) is not None:
             d_outputs, d_values = self.padded(d_outputs, real), self.padded(d_values, real)
         deeper = self.learns_inputs
-        d_inputs = self._head.backward(d_outputs, to_inputs=deeper or self._has_body)
+        d_inputs = self._head.backward(d_outputs, to_inputs=deeper or self._has_body, later=not self._has_body)
         if self._has_body:
             d_inputs = self._body.backward(d_inputs, to_inputs=deeper)
-        d_critic_inputs = self.critic.backward(d_values, to_inputs=deeper)
+        d_critic_inputs = self.critic.backward(d_values, to_inputs=deeper, later=True)
         if deeper:
+            self.job.run()
             self.backward_inputs(d_inputs, d_critic_inputs)
         self._optimizer.step(self.model.max_grad_norm)
 

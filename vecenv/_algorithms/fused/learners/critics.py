@@ -1,24 +1,27 @@
 """What SAC, TQC and TD3 share: several critics of observations and actions, and their targets."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from stable_baselines3 import SAC, TD3
 from stable_baselines3.common.utils import polyak_update
+from torch import Tensor
 
+from vecenv._algorithms.fused.kernels.threads import OneBlasThread
 from vecenv._algorithms.fused.learners.replay import OffPolicy, Transitions
 from vecenv._algorithms.lean.policy import LeanPolicy
-from vecenv._gate.stock import NotStock
+from vecenv._gate.releases import NotStock
 from vecenv._types import Observations
 
 f32 = np.float32
 
 
 class WithCritics(OffPolicy):
+    model: SAC | TD3
     #: What each critic's mean squared error is multiplied by.
     error_scale = 1.0
 
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
+    def __init__(self, model: SAC | TD3, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
         critic, target = self.networks["critic"], self.networks["critic_target"]
         # An extractor that the critic shares is trained by the actor alone.
@@ -38,6 +41,8 @@ class WithCritics(OffPolicy):
         self._critic_optimizer = self.optimizer_of(weights, lambda: self.policy.critic.optimizer, idle=shared)
         self._from_actor: list[np.ndarray] = []
         self._actor_reached_features = False
+        #: The actor's parameters whose gradients the critic's optimizer has cleared since the actor's last step.
+        self._cleared: list[Tensor] = []
 
     def critic_loss(self, values: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
         """Return one critic's share of the loss, and its gradient in `values`."""
@@ -50,55 +55,64 @@ class WithCritics(OffPolicy):
         lowest = pooled.argmin(1)[:, None]
         return pooled.min(1), [(lowest == index) * f32(-1 / len(pooled)) for index in range(len(values))]
 
-    def target_values(self, observations: Observations, actions: np.ndarray) -> list[np.ndarray]:
+    def start_targets(self, observations: Observations, actions: np.ndarray) -> list[np.ndarray]:
+        """Return each target's values, which are there once the job has run."""
         inputs = np.concatenate([self._target_extractor.infer(observations), actions], 1)
-        return [target(inputs) for target in self._targets]
+        return [target(inputs, later=True) for target in self._targets]
 
-    def _inputs(self, observations: Observations, actions: np.ndarray, learn_features: bool) -> np.ndarray:
+    def values(
+        self, observations: Observations, actions: np.ndarray, n_critics: int | None, learn_features: bool
+    ) -> list[np.ndarray]:
+        """Run the job with the first `n_critics`, and return their values."""
         extract = self._critic_extractor.forward if learn_features else self._critic_extractor.infer
         self._n_features = (features := extract(observations)).shape[1]
-        return np.concatenate([features, actions], 1)
+        inputs = np.concatenate([features, actions], 1)
+        values = [critic.forward(inputs, later=True) for critic in self.critics[:n_critics]]
+        self.job.run()
+        return values
 
-    def fit_critics(self, batch: Transitions, targets: np.ndarray) -> float:
-        """Take a step, and return the loss."""
-        learns, self._from_actor = self._critic_extractor.learns, []
-        inputs = self._inputs(batch.observations, batch.actions, learns)
-        losses, d_values = zip(*(self.critic_loss(critic.forward(inputs), targets) for critic in self.critics))
-        d_inputs = self._backward(d_values, to_inputs=learns)
-        if learns:
-            self._critic_extractor.backward(d_inputs[:, : self._n_features])
+    def batch_values(self, batch: Transitions) -> list[np.ndarray]:
+        self._from_actor = []
+        return self.values(batch.observations, batch.actions, None, self._critic_extractor.learns)
+
+    def fit_critics(self, values: list[np.ndarray], targets: np.ndarray) -> float:
+        """Take a step from the `batch_values` towards `targets`, and return the loss."""
+        losses, d_values = zip(*(self.critic_loss(each, targets) for each in values))
+        if self._critic_extractor.learns:
+            self._critic_extractor.backward(self._backward(d_values)[:, : self._n_features])
+        else:
+            for critic, gradient in zip(self.critics, d_values):
+                critic.backward(gradient, later=True)
         self._critic_optimizer.step()
+        self._cleared = self._critic_optimizer.idle_parameters()
         return sum(losses)
 
-    def _backward(self, d_values: Sequence[np.ndarray], to_inputs: bool, to_weights: bool = True) -> np.ndarray:
-        """Go back through as many critics as have a gradient. With `to_inputs`, return that of their inputs."""
-        parts = [
-            each.backward(d, to_inputs=to_inputs, to_weights=to_weights) for each, d in zip(self.critics, d_values)
-        ]
-        return np.add.reduce(parts) if to_inputs else parts[0]
+    def _backward(self, d_values: Sequence[np.ndarray], to_weights: bool = True) -> np.ndarray:
+        """Go back through as many critics as have a gradient, and return that of their inputs."""
+        pairs = zip(self.critics, d_values)
+        parts = [critic.backward(d, to_inputs=True, to_weights=to_weights, later=True) for critic, d in pairs]
+        self.job.run()
+        return sum(parts[1:], parts[0])
 
-    def judge(self, observations: Observations, actions: np.ndarray, by_all: bool) -> tuple[np.ndarray, np.ndarray]:
+    def actor_objective(
+        self, observations: Observations, actions: np.ndarray, by_all: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the `objective` by all critics or by the first, and the gradient of minus its mean in `actions`."""
-        self._actor_reached_features = by_all and self._critic_extractor.learns
-        inputs = self._inputs(observations, actions, self._actor_reached_features)
-        critics = self.critics if by_all else self.critics[:1]
-        values, self._from_actor = self.objective([critic.forward(inputs) for critic in critics])
-        if self.model.gradient_steps == 1 and not self.model._fast.unobserved:  # `settle` would go back once more
-            d_inputs = self._add_actors_gradients()
-        else:
-            d_inputs = self._backward(self._from_actor, to_inputs=True, to_weights=False)
-        return values, d_inputs[:, self._n_features :]
+        self._cleared, self._actor_reached_features = [], by_all and self._critic_extractor.learns
+        judged = self.values(observations, actions, None if by_all else 1, self._actor_reached_features)
+        values, self._from_actor = self.objective(judged)
+        return values, self._backward(self._from_actor, to_weights=False)[:, self._n_features :]
 
-    def _add_actors_gradients(self) -> np.ndarray:
-        """SB3 leaves the gradients of the actor's loss added to the critics' own. Return that of their inputs."""
+    def _add_actors_gradients(self) -> None:
+        """SB3 leaves the gradients of the actor's loss added to the critics' own."""
         gradients = self._critic_weights.gradients
         own, gradients[:] = gradients.copy(), 0
-        d_inputs = self._backward(self._from_actor, to_inputs=True)
+        with OneBlasThread():
+            d_inputs = self._backward(self._from_actor)
         if self._actor_reached_features:
             self._critic_extractor.backward(d_inputs[:, : self._n_features])
         gradients += own
         self._from_actor, self._critic_weights.unpublished = [], True
-        return d_inputs
 
     def move_critic_targets(self) -> None:
         self._target_weights.follow(self._critic_weights, self.model.tau)
@@ -110,7 +124,9 @@ class WithCritics(OffPolicy):
         if statistics := getattr(self.model, name):
             polyak_update(statistics, getattr(self.model, f"{name}_target"), 1.0)
 
-    def settle(self) -> None:
+    def copy_gradients_to_torch(self) -> None:
         if self._from_actor:
             self._add_actors_gradients()
-        super().settle()
+        super().copy_gradients_to_torch()
+        while self._cleared:
+            self._cleared.pop().grad = None

@@ -1,29 +1,32 @@
 """What the fused forms of all algorithms share: their weights, their checks, and `predict`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 from torch.optim import Optimizer
 
 from vecenv._algorithms.fused.distributions.base import Distribution
+from vecenv._algorithms.fused.kernels.threads import SHARED_PRODUCT, SMALL_PRODUCT, Job, OneBlasThread
 from vecenv._algorithms.fused.kernels.weights import Weights
 from vecenv._algorithms.fused.learners.optimizers import FusedOptimizer
+from vecenv._algorithms.fused.learners.waiting_gradients import WaitingGradients
 from vecenv._algorithms.fused.operations.chain import Operation, modules_in, operation_of
 from vecenv._algorithms.fused.operations.features import Extractor, TorchExtractor, extractor_of
-from vecenv._algorithms.fused.operations.layers import Mlp
-from vecenv._algorithms.fused.threads import SHARED_PRODUCT, SMALL_PRODUCT, blas_threads
+from vecenv._algorithms.fused.operations.mlp import Mlp
 from vecenv._algorithms.lean.distributions import publish
 from vecenv._algorithms.lean.networks import parameter_lister
 from vecenv._algorithms.lean.policy import LeanPolicy, Predict, RecurrentState, env_actions
 from vecenv._algorithms.lean.threads import OneThread
 from vecenv._batches import map_arrays
-from vecenv._gate.stock import NotStock
-from vecenv._gate.structure import Layers, Network
+from vecenv._gate.releases import NotStock
+from vecenv._gate.structure import Network, shares_parameters
 from vecenv._types import Observations
 
 _AS_IT_IS = nullcontext()
@@ -39,8 +42,10 @@ class FusedModel(ABC):
     #: That of the network which acts.
     extractor: Extractor
 
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
+    def __init__(self, model: BaseAlgorithm, lean: LeanPolicy) -> None:
         self.model, self.lean, self.policy, self.networks = model, lean, lean.policy, lean.structure.networks
+        if shares_parameters(lean.structure):
+            raise NotStock("two of its networks share a parameter")
         space = self.policy.observation_space
         #: Whether some operation is called in torch, and the multiplications of its largest layer for one row.
         self.runs_torch, self._torch_size = False, 0
@@ -48,23 +53,25 @@ class FusedModel(ABC):
         self.largest = 0
         #: What stands in for each `predict` of the model's class, with or without `deterministic`.
         self.predictors: dict[object, Predict] = {}
+        self.job, self._gradients = Job(), WaitingGradients(self.copy_gradients_to_torch)
         self._weights: list[Weights] = []
         self._optimizers: list[tuple[FusedOptimizer, Callable[[], Optimizer]]] = []
         self._shape = space.shape if isinstance(space, spaces.Box) else None
         self._action_shape = -1, *self.policy.action_space.shape
 
-    def weights_of(self, module: nn.Module, without: nn.Module | None = None) -> Weights:
-        self._weights.append(Weights(parameter_lister(module, without)))
+    def weights_of(self, module: nn.Module, without: nn.Module | None = None, last: Sequence[str] = ()) -> Weights:
+        """:param last: the names of the parameters that are to lie at the end, in this order."""
+        self._weights.append(Weights(parameter_lister(module, without, last)))
         return self._weights[-1]
 
     def optimizer_of(
         self, weights: Weights, find: Callable[[], Optimizer], idle: nn.Module | None = None
     ) -> FusedOptimizer:
-        self._optimizers.append((FusedOptimizer(weights, list(idle.parameters()) if idle else ()), find))
+        self._optimizers.append((FusedOptimizer(weights, self.job, list(idle.parameters()) if idle else ()), find))
         return self._optimizers[-1][0]
 
-    def operation(self, layers: Layers, weights: Weights) -> Operation:
-        operation = operation_of(layers, weights)
+    def operation(self, layers: list[Any], weights: Weights) -> Operation:
+        operation = operation_of(layers, weights, self.job)
         self.largest = max([self.largest, *(each.weight.numel() for each in layers if isinstance(each, nn.Linear))])
         self.runs_torch |= bool(layers) and not isinstance(operation, Mlp)
         return operation
@@ -105,12 +112,14 @@ class FusedModel(ABC):
 
     def train_with_threads(self, *args: int, **kwargs: int) -> None:
         model = self.model
-        rows = kwargs.get("batch_size") or getattr(model, "batch_size", 0) or model.n_steps * model.n_envs
+        rows = kwargs.get("batch_size") or getattr(model, "batch_size", 0) or vars(model)["n_steps"] * model.n_envs
         if rows * self.largest <= SMALL_PRODUCT and not self.runs_torch:
+            self.job.is_wide = False
             return self.train(*args, **kwargs)
-        # Two pools of threads that take turns would spin against each other.
+        # Two pools of threads that take turns would spin against each other, so only torch's or the team works.
         torch_shares = rows * self._torch_size >= SHARED_PRODUCT
-        with blas_threads(0 if torch_shares else rows * self.largest), self.torch_threads(rows):
+        self.job.begin(rows * self.largest >= SHARED_PRODUCT, 1 if torch_shares else torch.get_num_threads())
+        with OneBlasThread(), _AS_IT_IS if torch_shares else OneThread():
             self.train(*args, **kwargs)
 
     @abstractmethod
@@ -132,6 +141,7 @@ class FusedModel(ABC):
         if type(observation) is np.ndarray and self._shape in (observation.shape, observation.shape[1:]):
             batched = observation.shape != self._shape
             observation = observation if batched else observation[None]
+            observation = observation.copy() if self.runs_torch else observation  # an extractor may work in place
         elif isinstance(observation, tuple):
             return self.lean.predict(observation)  # which explains what is wrong with that
         else:
@@ -143,10 +153,21 @@ class FusedModel(ABC):
         actions = env_actions(self.policy, actions.reshape(self._action_shape))
         return actions if batched else actions[0, ...], state
 
-    def settle(self) -> None:
-        """Leave the gradients and the latest distribution where SB3 does. Call it before user code runs."""
+    def copy_gradients_to_torch(self) -> None:
         for weights in self._weights:
             weights.publish()
+
+    def copy_results_to_torch(self, may_wait: bool = False) -> None:
+        """Leave the gradients and the latest distribution where SB3 does. Call it before user code runs.
+
+        :param may_wait: lets the gradients wait until they are read, or until a call without it.
+        """
+        if not may_wait or self.runs_torch:  # autograd itself writes the gradients of a module in torch
+            self._gradients.deliver()
+        else:
+            for weights in self._weights:
+                if weights.unpublished:
+                    self._gradients.wait(weights)
         if self.distribution and self.distribution.latest is not None:
             publish(self.distribution, self.lean.structure.distribution)
             self.distribution.latest = None

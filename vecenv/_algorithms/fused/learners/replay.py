@@ -5,7 +5,9 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from vecenv._algorithms.fused.learners.model import FusedModel
@@ -33,9 +35,12 @@ def mean(values: list[float]) -> np.float64:
 
 
 class OffPolicy(FusedModel):
+    model: OffPolicyAlgorithm
+
     def sample(self, size: int) -> Transitions:
         """Draw from the model's buffer, of whatever class."""
         buffer, normalizer = self.model.replay_buffer, self.model._vec_normalize_env
+        assert buffer is not None
         if is_plain_replay(buffer):
             data = _sample_plain(buffer, size, normalizer)
         else:
@@ -68,7 +73,9 @@ def _sample_plain(buffer: ReplayBuffer, size: int, normalizer: VecNormalize | No
 class QLearning(OffPolicy):
     """A model whose policy has one network with outputs for each action, and a target of it."""
 
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
+    model: DQN
+
+    def __init__(self, model: DQN, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
         trained, target = self.networks.values()
         weights, target_weights = self.weights_of(trained.model), self.weights_of(target.model)
@@ -98,11 +105,11 @@ class QLearning(OffPolicy):
         losses, max_norm = [], self.model.max_grad_norm
         for _ in range(gradient_steps):
             batch = self.sample(batch_size)
-            next_outputs = self._target(self._target_extractor.infer(batch.next_observations))
-            loss, d_outputs = self.loss(
-                self._q.forward(self.extractor.forward(batch.observations)), next_outputs, batch
-            )
-            d_features = self._q.backward(d_outputs, to_inputs=self.extractor.learns)
+            next_outputs = self._target(self._target_extractor.infer(batch.next_observations), later=True)
+            outputs = self._q.forward(self.extractor.forward(batch.observations), later=True)
+            self.job.run()
+            loss, d_outputs = self.loss(outputs, next_outputs, batch)
+            d_features = self._q.backward(d_outputs, to_inputs=self.extractor.learns, later=not self.extractor.learns)
             if self.extractor.learns:
                 self.extractor.backward(d_features)
             self._optimizer.step(math.inf if max_norm is None else max_norm)

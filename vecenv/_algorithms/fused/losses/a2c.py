@@ -1,11 +1,16 @@
 """A2C (Mnih et al., 2016): one step along the policy gradient, with the values as its baseline."""
 
 import numpy as np
+import stable_baselines3 as sb3
 
 from vecenv._algorithms.fused.learners.actor_critic import ActorCritic, standardize
+from vecenv._algorithms.fused.learners.chooser import FusedChooser
 
 
 class A2C(ActorCritic):
+    model: sb3.A2C
+    chooser = FusedChooser
+
     def train(self) -> None:
         self.update_learning_rate(self.policy.optimizer)
         [batch] = self.minibatches(None)

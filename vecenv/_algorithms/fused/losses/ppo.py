@@ -1,13 +1,24 @@
 """PPO (Schulman et al., 2017): the clipped surrogate objective, and its gradient."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+import stable_baselines3 as sb3
 
 from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, OutVector, Real, Vector, kernel
 from vecenv._algorithms.fused.learners.actor_critic import ActorCritic, standardize
+from vecenv._algorithms.fused.learners.chooser import FusedChooser
 
 f32 = np.float32
+
+
+class Losses(NamedTuple):
+    policy: float
+    value: float
+    entropy: float
+    approx_kl: float
+    clip_fraction: float
 
 
 @kernel(Matrix, *[Vector] * 6, *[Real] * 3, OutMatrix, OutVector)
@@ -25,7 +36,7 @@ def _loss(
     d_values: np.ndarray,
     d_log_probs: np.ndarray,
 ) -> tuple[float, float, float, float, float]:
-    """Return the losses of the policy, the values and the entropy, the approximate KL, and the share clipped."""
+    """Return the fields of `Losses`."""
     n = len(values)
     surrogate = squared_error = entropy = kl = clipped = 0.0
     for i in range(n):
@@ -48,29 +59,41 @@ def _loss(
 
 
 class PPO(ActorCritic):
+    model: sb3.PPO
+    chooser = FusedChooser
+
     def train(self) -> None:
         model = self.model
         self.update_learning_rate(self.policy.optimizer)
-        ranges = {"clip_range": model.clip_range(model._current_progress_remaining)}
-        if model.clip_range_vf is not None:
-            ranges["clip_range_vf"] = model.clip_range_vf(model._current_progress_remaining)
-        settings = float(ranges["clip_range"]), float(ranges.get("clip_range_vf", math.inf)), float(model.vf_coef)
+        schedules = {name: vars(model)[name] for name in ("clip_range", "clip_range_vf")}
+        ranges = {name: each(model._current_progress_remaining) for name, each in schedules.items() if each is not None}
+        clip, value_clip = float(ranges["clip_range"]), float(ranges.get("clip_range_vf", math.inf))
+        value_coef = float(model.vf_coef)
         kl_limit = math.inf if model.target_kl is None else 1.5 * model.target_kl
-        history: list[tuple[float, ...]] = []
+        history: list[Losses] = []
         for epoch in range(model.n_epochs):
             epoch_start = len(history)
             for batch in self.minibatches(model.batch_size):
                 n = len(batch.actions)
                 if model.normalize_advantage and n > 1:
                     standardize(batch.advantages)
-                gradients = np.empty((n, 1), f32), np.empty(n, f32)
-                history.append(losses := _loss(*self.evaluate(batch), *batch[3:], *settings, *gradients))
-                if stop := losses[3] > kl_limit:
+                values, log_probs, entropies = self.evaluate(batch)
+                d_values, d_log_probs = np.empty((n, 1), f32), np.empty(n, f32)
+                losses = Losses._make(
+                    _loss(
+                        values, log_probs, entropies,
+                        batch.old_values, batch.old_log_probs, batch.advantages, batch.returns,
+                        clip, value_clip, value_coef,
+                        d_values, d_log_probs,
+                    )
+                )  # fmt: skip
+                history.append(losses)
+                if stop := losses.approx_kl > kl_limit:
                     break
-                self.descend(*gradients)
+                self.descend(d_values, d_log_probs)
             if stop:
                 if model.verbose >= 1:
-                    print(f"Early stopping at step {epoch} due to reaching max kl: {losses[3]:.2f}")
+                    print(f"Early stopping at step {epoch} due to reaching max kl: {losses.approx_kl:.2f}")
                 break
         policy_loss, value_loss, entropy_loss, kl, clipped = np.array(history).T
         self.record(
@@ -80,6 +103,6 @@ class PPO(ActorCritic):
             value_loss=value_loss.mean(),
             approx_kl=f32(kl[epoch_start:].mean()),
             clip_fraction=clipped.mean(),
-            loss=float(policy_loss[-1] + float(model.ent_coef) * entropy_loss[-1] + settings[2] * value_loss[-1]),
+            loss=float(policy_loss[-1] + float(model.ent_coef) * entropy_loss[-1] + value_coef * value_loss[-1]),
             **ranges,
         )

@@ -1,18 +1,19 @@
 """PPO with an LSTM between the features and the rest. The loss is PPO's, over the steps that are no padding."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+import sb3_contrib
 
 from vecenv._algorithms.fused.learners.acting import Decision
 from vecenv._algorithms.fused.learners.actor_critic import Minibatch
+from vecenv._algorithms.fused.learners.recurrent_chooser import RecurrentChooser
 from vecenv._algorithms.fused.losses.ppo import PPO
 from vecenv._algorithms.fused.operations.lstm import Lstm, Packing
-from vecenv._algorithms.fused.recurrent_steps import RecurrentLockstep
 from vecenv._algorithms.lean.policy import LeanPolicy
 from vecenv._batches import map_arrays
-from vecenv._gate.stock import NotStock, check_stock
+from vecenv._gate.releases import NotStock
+from vecenv._gate.stock import check_stock
 from vecenv._lazy import contrib_class
 from vecenv._types import Observations
 
@@ -21,10 +22,11 @@ _STATES = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_state
 
 
 class RecurrentPPO(PPO):
+    model: sb3_contrib.RecurrentPPO
     extra_columns = ("episode_starts", *_STATES)
-    source = RecurrentLockstep
+    chooser = RecurrentChooser
 
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
+    def __init__(self, model: sb3_contrib.RecurrentPPO, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
         policy = self.policy
         self._actor_memory = Lstm(policy.lstm_actor, self.weights)

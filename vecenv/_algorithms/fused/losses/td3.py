@@ -1,8 +1,7 @@
 """TD3 (Fujimoto et al., 2018), of which DDPG is the case with one critic, no delay and no target noise."""
 
-from typing import Any
-
 import numpy as np
+import stable_baselines3 as sb3
 
 from vecenv._algorithms.fused.distributions.normal import Noise
 from vecenv._algorithms.fused.learners.critics import WithCritics
@@ -11,7 +10,9 @@ from vecenv._algorithms.lean.policy import LeanPolicy
 
 
 class TD3(WithCritics):
-    def __init__(self, model: Any, lean: LeanPolicy) -> None:
+    model: sb3.TD3
+
+    def __init__(self, model: sb3.TD3, lean: LeanPolicy) -> None:
         super().__init__(model, lean)
         actor, target = self.networks["actor"], self.networks["actor_target"]
         self._actor_weights, self._actor_target_weights = self.weights_of(actor.model), self.weights_of(target.model)
@@ -34,16 +35,20 @@ class TD3(WithCritics):
             batch, limit = self.sample(batch_size), np.float32(model.target_noise_clip)
             noise = self._noise.normal(batch.actions.shape, model.target_policy_noise).clip(-limit, limit)
             next_features = self._actor_target_extractor.infer(batch.next_observations)
-            next_actions = (self._actor_target(next_features) + noise).clip(-1, 1)
-            next_values = np.minimum.reduce(self.target_values(batch.next_observations, next_actions)).ravel()
-            critic_losses.append(self.fit_critics(batch, batch.rewards + batch.discounts * next_values))
+            next_actions = self._actor_target(next_features, later=True)
+            self.job.run()
+            next_values = self.start_targets(batch.next_observations, (next_actions + noise).clip(-1, 1))
+            values = self.batch_values(batch)
+            targets = batch.rewards + batch.discounts * np.minimum.reduce(next_values).ravel()
+            critic_losses.append(self.fit_critics(values, targets))
 
             if model._n_updates % model.policy_delay == 0:
                 actions = self._actor.forward(self.extractor.forward(batch.observations))
-                values, d_actions = self.judge(batch.observations, actions, by_all=False)
-                actor_losses.append(-float(values.mean()))
-                d_features = self._actor.backward(np.ascontiguousarray(d_actions), to_inputs=self.extractor.learns)
-                if self.extractor.learns:
+                objective, d_actions = self.actor_objective(batch.observations, actions, by_all=False)
+                actor_losses.append(-float(objective.mean()))
+                learns = self.extractor.learns
+                d_features = self._actor.backward(np.ascontiguousarray(d_actions), to_inputs=learns, later=not learns)
+                if learns:
                     self.extractor.backward(d_features)
                 self._optimizer.step()
                 self.move_critic_targets()

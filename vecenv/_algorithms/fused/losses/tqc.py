@@ -1,6 +1,7 @@
 """TQC (Kuznetsov et al., 2020): SAC with critics that give quantiles, of which the target drops the highest."""
 
 import numpy as np
+import sb3_contrib
 
 from vecenv._algorithms.fused.learners.replay import Transitions
 from vecenv._algorithms.fused.losses.quantiles import quantile_loss
@@ -8,6 +9,8 @@ from vecenv._algorithms.fused.losses.sac import SAC
 
 
 class TQC(SAC):
+    model: sb3_contrib.TQC
+
     def soft_targets(self, batch: Transitions, next_values: list[np.ndarray], penalties: np.ndarray) -> np.ndarray:
         pooled = np.sort(np.concatenate(next_values, 1))
         kept = pooled[:, : pooled.shape[1] - self.model.top_quantiles_to_drop_per_net * len(next_values)]

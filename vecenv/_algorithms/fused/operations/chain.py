@@ -7,24 +7,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vecenv._algorithms.fused.kernels.threads import Job
 from vecenv._algorithms.fused.kernels.weights import Weights
 from vecenv._algorithms.fused.operations.activations import is_activation
-from vecenv._algorithms.fused.operations.layers import Mlp
-from vecenv._algorithms.lean.networks import Compiler, Forward
+from vecenv._algorithms.fused.operations.mlp import Mlp, SideBySide
+from vecenv._algorithms.lean.networks import Compiler, Forward, TensorObs
 from vecenv._algorithms.lean.threads import SmallInference
 from vecenv._gate.structure import Layers, OwnModule
+from vecenv._types import Observations
 
 
 class Operation(Protocol):
-    """Takes and gives float32 matrices, with one row for each sample."""
+    """Takes and gives float32 matrices, with one row for each sample.
 
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+    With `later`, the result need only be there once the model's job has run.
+    """
+
+    def __call__(self, inputs: np.ndarray, later: bool = False) -> np.ndarray:
         """Return the outputs, and keep nothing."""
 
-    def forward(self, inputs: np.ndarray) -> np.ndarray:
+    def forward(self, inputs: np.ndarray, later: bool = False) -> np.ndarray:
         """Return the outputs, which the next call may overwrite, and keep what `backward` needs."""
 
-    def backward(self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True) -> np.ndarray:
+    def backward(
+        self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True, later: bool = False
+    ) -> np.ndarray:
         """Write the gradients of the weights, and with `to_inputs` return that of the latest inputs."""
 
 
@@ -37,7 +44,9 @@ def modules_in(layers: Layers) -> Iterator[nn.Module]:
 
 
 def as_matrix(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy(), np.float32)
+    """A module may have dropped the axis of a single row."""
+    array = np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy(), np.float32)
+    return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
 
 
 class InTorch:
@@ -51,25 +60,29 @@ class InTorch:
         parameters = {each: None for module in modules_in(layers) for each in module.parameters()}
         self._gradients = {each: weights.claim_gradient(each) for each in parameters} if weights else {}
         self._inputs: Any = None
-        self._outputs: Any = None
+        self._outputs = torch.empty(0)
 
-    def __call__(self, inputs: Any) -> np.ndarray:
+    def __call__(self, inputs: Observations, later: bool = False) -> np.ndarray:
         with SmallInference(n_rows=1):  # which leaves the threads as they are
             return as_matrix(self._function(self._as_tensors(inputs)))
 
-    def _as_tensors(self, inputs: Any) -> Any:
+    def _as_tensors(self, inputs: Observations) -> TensorObs:
         return torch.from_numpy(inputs.copy())  # a layer may work in place
 
-    def forward(self, inputs: Any) -> np.ndarray:
+    def forward(self, inputs: np.ndarray, later: bool = False) -> np.ndarray:
         self._inputs = torch.from_numpy(inputs.copy()).requires_grad_()
         self._outputs = self._function(self._inputs.clone())
         return as_matrix(self._outputs)
 
-    def backward(self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True) -> np.ndarray:
+    def backward(
+        self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True, later: bool = False
+    ) -> np.ndarray:
         for tensor in (*self._gradients, *([self._inputs] if to_inputs else [])):
             tensor.grad = None
         if self._outputs.requires_grad:
-            self._outputs.backward(torch.from_numpy(d_outputs), retain_graph=not to_weights)
+            self._outputs.backward(
+                torch.from_numpy(d_outputs).reshape(self._outputs.shape), retain_graph=not to_weights
+            )
         if to_weights and self._weights:
             for parameter, gradient in self._gradients.items():
                 if parameter.grad is None:
@@ -85,31 +98,33 @@ class Chain:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self._operations = operations
 
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+    def __call__(self, inputs: np.ndarray, later: bool = False) -> np.ndarray:
         for operation in self._operations:
             inputs = operation(inputs)
         return inputs
 
-    def forward(self, inputs: np.ndarray) -> np.ndarray:
+    def forward(self, inputs: np.ndarray, later: bool = False) -> np.ndarray:
         for operation in self._operations:
             inputs = operation.forward(inputs)
         return inputs
 
-    def backward(self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True) -> np.ndarray:
+    def backward(
+        self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True, later: bool = False
+    ) -> np.ndarray:
         for position, operation in reversed(list(enumerate(self._operations))):
             d_outputs = operation.backward(d_outputs, to_inputs=to_inputs or position > 0, to_weights=to_weights)
         return d_outputs
 
 
-def operation_of(layers: Layers, weights: Weights) -> Operation:
+def operation_of(layers: list[Any], weights: Weights, job: Job) -> Operation:
     """An `Mlp` if the kernels have every layer."""
-    runs: list[tuple[bool, Layers]] = []
+    runs: list[tuple[bool, list[Any]]] = []
     for before, layer in zip([None, *layers], layers):
-        known = type(layer) is nn.Linear or (type(before) is nn.Linear and is_activation(layer))
+        known = type(layer) in (nn.Linear, SideBySide) or (type(before) is nn.Linear and is_activation(layer))
         if not runs or runs[-1][0] != known:
             runs.append((known, []))
         runs[-1][1].append(layer)
     parts: list[Operation] = [
-        Mlp(run, weights) if known else InTorch(Compiler().function(run), run, weights) for known, run in runs
+        Mlp(run, weights, job) if known else InTorch(Compiler().function(run), run, weights) for known, run in runs
     ]
     return parts[0] if len(parts) == 1 else Chain(parts)

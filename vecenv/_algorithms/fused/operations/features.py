@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vecenv._algorithms.fused.kernels.weights import Weights
 from vecenv._algorithms.fused.operations.chain import InTorch, as_matrix
-from vecenv._algorithms.lean.networks import Compiler
+from vecenv._algorithms.lean.networks import Compiler, TensorObs
 from vecenv._batches import map_arrays
 from vecenv._gate.structure import Layers, Network
 from vecenv._types import Observations
@@ -59,7 +59,7 @@ class TorchExtractor(InTorch):
         super().__init__(function, network.features, weights)
         self.learns, self.infer = bool(self._gradients), self.__call__
 
-    def _as_tensors(self, inputs: Observations) -> Any:
+    def _as_tensors(self, inputs: Observations) -> TensorObs:
         return map_arrays(self._as_tensor, inputs)
 
     def _as_tensor(self, array: np.ndarray) -> Tensor:
@@ -68,7 +68,7 @@ class TorchExtractor(InTorch):
             tensor.contiguous(memory_format=torch.channels_last) if self._channels_last and array.ndim == 4 else tensor
         )
 
-    def forward(self, inputs: Observations) -> np.ndarray:
+    def forward(self, inputs: Observations, later: bool = False) -> np.ndarray:
         self._outputs = self._function(self._as_tensors(inputs))
         return as_matrix(self._outputs)
 

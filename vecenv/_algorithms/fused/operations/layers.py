@@ -1,19 +1,19 @@
-"""Linear layers and their activations: forward, and backward by hand."""
+"""The kernels of linear layers and their activations: forward, and backward by hand."""
 
+import numba
 import numpy as np
 from numba import types
-from torch import nn
 
 from vecenv._algorithms.fused.kernels.compiling import Flag, Matrix, OutMatrix, OutVector, helper, kernel
-from vecenv._algorithms.fused.kernels.weights import Weights
-from vecenv._algorithms.fused.operations.activations import ACTIVATIONS, NONE, RELU, TANH, activate
-from vecenv._algorithms.lean.distributions import nan_error
-from vecenv._gate.stock import NotStock
-from vecenv._gate.structure import Layers
+from vecenv._algorithms.fused.kernels.native import gemm, pointer
+from vecenv._algorithms.fused.kernels.threads import piece_kernel
+from vecenv._algorithms.fused.operations.activations import NONE, RELU, TANH, activate
 
 # A network is a table with one row for each layer, and these columns. `BEFORE` counts the outputs of earlier layers.
 N_IN, N_OUT, WEIGHT, BIAS, BEFORE, ACTIVATION, SETTING = range(7)
 Table = types.float64[:, ::1]
+Count = types.int64
+WRONG_SIZE = "The observations do not have the size that the network takes. Check the spaces."
 # For so few rows, plain loops are done before BLAS has packed its operands.
 _FEW_ROWS = 4
 f32 = np.float32
@@ -32,28 +32,41 @@ def _part(work: np.ndarray, table: np.ndarray, n_rows: int, section: int, layer:
     return work[start : start + n_rows * int(table[layer, N_OUT])]
 
 
-@kernel(OutVector, Table, Matrix, OutVector)
-def _forward(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, work: np.ndarray) -> None:
-    n_rows, x = len(inputs), inputs
+@helper
+def _rows(
+    work: np.ndarray, table: np.ndarray, n_rows: int, section: int, layer: int, first: int, last: int
+) -> np.ndarray:
+    n_out = int(table[layer, N_OUT])
+    return _part(work, table, n_rows, section, layer)[first * n_out : last * n_out]
+
+
+@kernel(OutVector, Table, Matrix, OutVector, Count, Count)
+def forward(
+    weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, work: np.ndarray, first: int, last: int
+) -> None:
+    """Take those rows through all layers."""
+    n_rows, count, x = len(inputs), last - first, inputs[first:last]
     if inputs.shape[1] != table[0, N_IN]:  # nothing below checks bounds
-        raise ValueError("The observations do not have the size that the network takes. Check the spaces.")
+        raise ValueError(WRONG_SIZE)
     for layer in range(len(table)):
         n_in, n_out, start, bias_start = _layout(table, layer)
-        weight, flat = weights[start : start + n_out * n_in].reshape(n_out, n_in), _part(work, table, n_rows, 0, layer)
-        y, bias = flat.reshape(n_rows, n_out), weights[bias_start : bias_start + n_out]
-        if n_rows <= _FEW_ROWS:
-            for row in range(n_rows):
+        weight = weights[start : start + n_out * n_in].reshape(n_out, n_in)
+        flat = _rows(work, table, n_rows, 0, layer, first, last)
+        y, bias = flat.reshape(count, n_out), weights[bias_start : bias_start + n_out]
+        if count <= _FEW_ROWS or n_out == 1:
+            for row in range(count):
                 for j in range(n_out):
                     total = ZERO
                     for i in range(n_in):
                         total += x[row, i] * weight[j, i]
                     y[row, j] = total
         else:
-            np.dot(x, weight.T, y)
-        for row in range(n_rows if bias_start >= 0 else 0):
+            gemm(x.ctypes.data, n_in, 0, weight.ctypes.data, n_in, 1, y.ctypes.data, n_out, count, n_out, n_in)
+        for row in range(count if bias_start >= 0 else 0):
             for j in range(n_out):
                 y[row, j] += bias[j]
-        activate(int(table[layer, ACTIVATION]), f32(table[layer, SETTING]), flat, _part(work, table, n_rows, 1, layer))
+        slopes = _rows(work, table, n_rows, 1, layer, first, last)
+        activate(int(table[layer, ACTIVATION]), f32(table[layer, SETTING]), flat, slopes)
         x = y
 
 
@@ -62,7 +75,7 @@ def infer(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, outputs: n
     """Return the first row that has a NaN, or -1."""
     n_rows, n_out = outputs.shape
     work = np.empty(2 * n_rows * int(table[-1, BEFORE] + n_out), f32)
-    _forward(weights, table, inputs, work)
+    forward(weights, table, inputs, work, 0, n_rows)
     last, bad_row = _part(work, table, n_rows, 0, len(table) - 1), -1
     for row in range(n_rows):
         for j in range(n_out):
@@ -71,26 +84,26 @@ def infer(weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, outputs: n
     return bad_row
 
 
-@kernel(OutVector, Table, Matrix, OutVector, Matrix, OutVector, OutMatrix)
+@kernel(OutVector, Table, OutVector, Matrix, OutMatrix, Count, Count)
 def _backward(
     weights: np.ndarray,
     table: np.ndarray,
-    inputs: np.ndarray,
     work: np.ndarray,
     d_outputs: np.ndarray,
-    d_weights: np.ndarray,
     d_inputs: np.ndarray,
+    first: int,
+    last: int,
 ) -> None:
-    """Write the gradients of the weights and of the inputs. An empty array stands for one that is not wanted."""
-    n_rows = len(inputs)
+    """Take those rows back through all layers, and on to `d_inputs` unless that is empty."""
+    n_rows, count = len(d_outputs), last - first
     for layer in range(len(table) - 1, -1, -1):
-        n_in, n_out, start, bias_start = _layout(table, layer)
-        y, slopes = _part(work, table, n_rows, 0, layer), _part(work, table, n_rows, 1, layer)
-        flat = _part(work, table, n_rows, 2, layer)
-        delta, code = flat.reshape(n_rows, n_out), int(table[layer, ACTIVATION])
-        for row in range(n_rows if layer == len(table) - 1 else 0):
+        n_in, n_out, start, _ = _layout(table, layer)
+        y, slopes = _rows(work, table, n_rows, 0, layer, first, last), _rows(work, table, n_rows, 1, layer, first, last)
+        flat = _rows(work, table, n_rows, 2, layer, first, last)
+        delta, code = flat.reshape(count, n_out), int(table[layer, ACTIVATION])
+        for row in range(count if layer == len(table) - 1 else 0):
             for j in range(n_out):
-                delta[row, j] = d_outputs[row, j]
+                delta[row, j] = d_outputs[first + row, j]
         if code == TANH:
             for i in range(len(flat)):
                 flat[i] *= ONE - y[i] * y[i]
@@ -100,70 +113,100 @@ def _backward(
         elif code != NONE:
             for i in range(len(flat)):
                 flat[i] *= slopes[i]
-        if len(d_weights):
-            x = _part(work, table, n_rows, 0, layer - 1).reshape(n_rows, n_in) if layer else inputs
-            np.dot(delta.T, x, d_weights[start : start + n_out * n_in].reshape(n_out, n_in))
-            if bias_start >= 0:
-                d_bias = d_weights[bias_start : bias_start + n_out]
-                for j in range(n_out):
-                    d_bias[j] = ZERO
-                for row in range(n_rows):
-                    for j in range(n_out):
-                        d_bias[j] += delta[row, j]
         if layer or len(d_inputs):
-            below = _part(work, table, n_rows, 2, layer - 1).reshape(n_rows, n_in) if layer else d_inputs
-            np.dot(delta, weights[start : start + n_out * n_in].reshape(n_out, n_in), below)
+            below = (
+                _rows(work, table, n_rows, 2, layer - 1, first, last).reshape(count, n_in)
+                if layer
+                else d_inputs[first:last]
+            )
+            weight = weights[start : start + n_out * n_in]
+            if n_out == 1:
+                for row in range(count):
+                    factor, into = flat[row], below[row]
+                    for i in range(n_in):
+                        into[i] = factor * weight[i]
+            else:
+                gemm(
+                    flat.ctypes.data, n_out, 0, weight.ctypes.data, n_in, 0, below.ctypes.data, n_in, count, n_in, n_out
+                )
+
+
+@kernel(OutVector, Table, Matrix, OutVector, Count, Count, Count)
+def _weight_gradient(
+    d_weights: np.ndarray, table: np.ndarray, inputs: np.ndarray, work: np.ndarray, first: int, last: int, layer: int
+) -> None:
+    """Write the gradients of the weights of those units of a layer, once all rows have gone back."""
+    n_rows, (n_in, n_out, start, bias_start) = len(inputs), _layout(table, layer)
+    delta, into = _part(work, table, n_rows, 2, layer), d_weights[start + first * n_in :]
+    x = _part(work, table, n_rows, 0, layer - 1).reshape(n_rows, n_in) if layer else inputs
+    if n_out == 1:
+        for i in range(n_in):
+            into[i] = ZERO
+        for row in range(n_rows):
+            factor = delta[row]
+            for i in range(n_in):
+                into[i] += factor * x[row, i]
+    else:
+        left, right = delta[first:].ctypes.data, x.ctypes.data
+        gemm(left, n_out, 1, right, n_in, 0, into.ctypes.data, n_in, last - first, n_in, n_rows)
+    if bias_start >= 0:
+        d_bias = d_weights[bias_start + first : bias_start + last]
+        for j in range(len(d_bias)):
+            d_bias[j] = ZERO
+        for row in range(n_rows):
+            of_row = delta[row * n_out + first : row * n_out + last]
+            for j in range(len(d_bias)):
+                d_bias[j] += of_row[j]
+
+
+@kernel(OutVector, Table, Matrix, OutVector, Matrix, OutVector, OutMatrix)
+def whole_backward(
+    weights: np.ndarray,
+    table: np.ndarray,
+    inputs: np.ndarray,
+    work: np.ndarray,
+    d_outputs: np.ndarray,
+    d_weights: np.ndarray,
+    d_inputs: np.ndarray,
+) -> None:
+    """An empty array stands for a gradient that is not wanted."""
+    _backward(weights, table, work, d_outputs, d_inputs, 0, len(inputs))
+    for layer in range(len(table) if len(d_weights) else 0):
+        _weight_gradient(d_weights, table, inputs, work, 0, int(table[layer, N_OUT]), layer)
+
+
+#: What the pieces of one pass share. The first seven are addresses, of which the last is 0 if it is not wanted.
+WEIGHTS, D_WEIGHTS, TABLE, WORK, INPUTS, D_OUTPUTS, D_INPUTS, N_WEIGHTS, N_LAYERS, N_WORK, N_ROWS = range(11)
+FORWARD_PIECE, BACKWARD_PIECE = -1, -2
+
+
+@piece_kernel
+def pass_piece(address: int, first: int, last: int, layer: int) -> int:
+    """:param layer: that of a weight gradient, or else `FORWARD_PIECE` or `BACKWARD_PIECE`."""
+    given = numba.carray(pointer(address), N_ROWS + 1, np.int64)
+    table = numba.carray(pointer(given[TABLE]), (given[N_LAYERS], SETTING + 1), np.float64)
+    n_rows, n_in, n_out = given[N_ROWS], int(table[0, N_IN]), int(table[-1, N_OUT])
+    weights = numba.carray(pointer(given[D_WEIGHTS if layer >= 0 else WEIGHTS]), given[N_WEIGHTS], f32)
+    work = numba.carray(pointer(given[WORK]), given[N_WORK], f32)
+    inputs = numba.carray(pointer(given[INPUTS]), (n_rows, n_in), f32)
+    if layer == FORWARD_PIECE:
+        forward(weights, table, inputs, work, first, last)
+    elif layer == BACKWARD_PIECE:
+        d_outputs = numba.carray(pointer(given[D_OUTPUTS]), (n_rows, n_out), f32)
+        d_inputs = numba.carray(pointer(given[D_INPUTS]), (n_rows if given[D_INPUTS] else 0, n_in), f32)
+        _backward(weights, table, work, d_outputs, d_inputs, first, last)
+    else:
+        _weight_gradient(weights, table, inputs, work, first, last, layer)
+    return 0
 
 
 @kernel(Matrix, Matrix, Flag)
 def product(a: np.ndarray, b: np.ndarray, transpose_a: bool) -> np.ndarray:
     """`a @ b` or `a.T @ b`. NumPy's own would wake a further pool of threads."""
-    result = np.empty((a.shape[1] if transpose_a else a.shape[0], b.shape[1]), f32)
-    return np.dot(a.T, b, result) if transpose_a else np.dot(a, b, result)
-
-
-_NO_VECTOR, _NO_MATRIX = np.empty(0, f32), np.empty((0, 0), f32)
-
-
-class Mlp:
-    """Linear layers, each with one activation at most."""
-
-    def __init__(self, layers: Layers, weights: Weights) -> None:
-        rows: list[list[float]] = []
-        for layer in layers:
-            if isinstance(layer, nn.Linear):
-                before, (n_out, n_in) = sum(row[N_OUT] for row in rows), layer.weight.shape
-                if rows and rows[-1][N_OUT] != n_in:
-                    raise NotStock("the sizes of its layers do not fit together")
-                bias = -1 if layer.bias is None else weights.claim(layer.bias)
-                rows.append([n_in, n_out, weights.claim(layer.weight), bias, before, NONE, 0])
-            else:
-                code, setting = ACTIVATIONS[type(layer)]
-                rows[-1][ACTIVATION:] = code, getattr(layer, setting) if setting else 0
-        self._weights, self.table = weights, np.array(rows, np.float64)
-        self.n_outputs = int(rows[-1][N_OUT])
-        self._width, self._work = int(sum(row[N_OUT] for row in rows)), _NO_VECTOR
-        self._outputs = _NO_MATRIX
-
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """Return the outputs in a fresh array, and keep nothing."""
-        outputs = np.empty((len(inputs), self.n_outputs), f32)
-        if (row := infer(self._weights.values, self.table, inputs, outputs)) >= 0:
-            raise nan_error(row, len(inputs))
-        return outputs
-
-    def forward(self, inputs: np.ndarray) -> np.ndarray:
-        """Return the outputs, which the next call overwrites, and keep what `backward` needs."""
-        n_rows, self._inputs = len(inputs), inputs
-        if n_rows != len(self._outputs):
-            self._work = np.empty(3 * n_rows * self._width, f32)
-            self._outputs = self._work[: n_rows * self._width][-n_rows * self.n_outputs :].reshape(n_rows, -1)
-        _forward(self._weights.values, self.table, inputs, self._work)
-        return self._outputs
-
-    def backward(self, d_outputs: np.ndarray, *, to_inputs: bool = False, to_weights: bool = True) -> np.ndarray:
-        """Write the gradients of the weights, and with `to_inputs` return that of the latest inputs."""
-        d_inputs = np.empty(self._inputs.shape, f32) if to_inputs else _NO_MATRIX
-        d_weights = self._weights.gradients if to_weights else _NO_VECTOR
-        _backward(self._weights.values, self.table, self._inputs, self._work, d_outputs, d_weights, d_inputs)
-        return d_inputs
+    n_rows, n_columns = a.shape[1] if transpose_a else a.shape[0], b.shape[1]
+    if a.shape[0 if transpose_a else 1] != len(b):
+        raise ValueError(WRONG_SIZE)
+    c = np.empty((n_rows, n_columns), f32)
+    left, right = a.ctypes.data, b.ctypes.data
+    gemm(left, a.shape[1], transpose_a, right, n_columns, 0, c.ctypes.data, n_columns, n_rows, n_columns, len(b))
+    return c

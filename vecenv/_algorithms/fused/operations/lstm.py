@@ -9,7 +9,7 @@ from vecenv._algorithms.fused.kernels.compiling import Matrix, OutMatrix, OutVec
 from vecenv._algorithms.fused.kernels.weights import Weights
 from vecenv._algorithms.fused.operations.activations import sigmoid, tanh
 from vecenv._algorithms.fused.operations.layers import product
-from vecenv._gate.stock import NotStock
+from vecenv._gate.releases import NotStock
 
 f32 = np.float32
 ZERO, ONE = f32(0), f32(1)

@@ -1,0 +1,167 @@
+"""One call of `learn` in a resumed program. It is new, goes on from a save, or had finished and returns at once."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from vecenv._errors import say
+from vecenv._file_events import unheard
+from vecenv._program import PROGRAM
+from vecenv._state.contents import spelled
+from vecenv.serialize._checkpoint.pieces import Pieces
+from vecenv.serialize._resuming import logs
+from vecenv.serialize._resuming.hyperparameters import check_unchanged, refusal, settings_of, to_save
+from vecenv.serialize._resuming.program.shared import Shared
+from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback
+from vecenv.wrappers._hooks.read_only import callbacks_in, deaf_to_steps, read_only
+
+
+@read_only
+class _SkipTheLoop(BaseCallback):
+    """Comes last. The others hear of the start and of the end of a finished call, as they did the first time."""
+
+    def _on_training_start(self) -> None:
+        self.model.num_timesteps = self.model._total_timesteps
+
+    def _on_step(self) -> bool:
+        return False
+
+
+@deaf_to_steps
+class Call(SaveAndRestoreCallback):
+    """:param earlier: the number of the model's previous call, or 0."""
+
+    _ends_with_whole_buffer = False
+
+    def __init__(
+        self, launch: Shared, number: int, earlier: int, model: BaseAlgorithm, callback: BaseCallback | None
+    ) -> None:
+        super().__init__(model, launch.folder.root, callbacks_in(callback), None, (), ())
+        self._launch, self._number, self._earlier, self._given = launch, number, earlier, callback
+        self._source, self._saved = launch.folder.find(number)
+        self._pieces = Pieces(self._source)
+        #: Whether this is the call that earlier launches have reached, and whether it has nothing left to do.
+        self._is_last, self._is_finished = number == launch.folder.reached, False
+
+    def prepare(self, arguments: dict[str, object]) -> None:
+        """Raise unless it is the saved call, and can be saved. Change `arguments`, which are for `learn`, to suit."""
+        model, saved, launch, folder = self._model, self._saved, self._launch, self._launch.folder
+        if saved and "salt" not in saved:
+            raise ValueError(f"{folder.root} holds a run in an earlier format. Go on with it by resumable_learn.")
+        if saved:
+            self.restore_logs(saved)  # first, so that a refusal leaves them whole
+        salt = saved["salt"] if saved else launch.salt
+        settings = settings_of(model, folder.root, salt, saved["settings"] if saved else {})
+        first, total = self._span(arguments)
+        if saved:
+            check_unchanged(saved["settings"], settings, folder.root, launch.ignore)
+        self.facts = {"settings": to_save(settings), "salt": salt, "first_step": first, "total_timesteps": total}
+        self.facts["call"] = self._number
+        state = self.watch_state(launch.ignore, salt)
+        if saved:
+            state.check(saved["state"])
+            is_longer = total > max(saved["num_timesteps"], saved["total_timesteps"]) and not saved.get("stopped")
+            self._is_finished = saved["finished"] and not is_longer
+            self.pending = None if self._is_finished else saved
+        elif not self._earlier:
+            self.check_saving()
+        if not saved:
+            folder.keep_latest(with_buffer=self._earlier != folder.saved_call)
+        if record := saved or (folder.begun if self._is_last else None):
+            steps = sys.maxsize - 1 if self._is_finished else record["num_timesteps"]
+            self.stack.enter_context(logs.in_saved_folder(model, record["tensorboard"], steps))
+        if self._is_finished:  # it takes no path, so the program's end has nothing to say of it
+            self.stack.callback(setattr, PROGRAM, "reports", dict(PROGRAM.reports))
+        launch.outputs.written = set()
+        given = [self, *([self._given] if self._given else []), *([_SkipTheLoop()] if self._is_finished else [])]
+        arguments["callback"] = given if len(given) > 1 else self
+
+    def _span(self, arguments: dict) -> tuple[int, float]:
+        """Return the step at which the call began or begins, and the one at which it ends.
+
+        A script may have loaded its own latest checkpoint, and may then ask for the steps that are left.
+        """
+        model, saved, steps = self._model, self._saved, arguments["total_timesteps"]
+        own_first = 0 if arguments.get("reset_num_timesteps", True) else model.num_timesteps
+        if not saved:
+            return own_first, own_first + steps
+        first, earlier = saved["first_step"], saved["total_timesteps"]
+        total = earlier if own_first + steps == earlier else first + steps
+        if total < earlier or (total > earlier and not self._is_last):
+            change = f"call {self._number} of learn() had {earlier - first:.0f} steps and now has {steps:.0f}"
+            raise refusal(self._folder, [f"{change}, and only the last call can be made longer"])
+        if first != own_first:
+            model.num_timesteps = first
+            arguments |= {"total_timesteps": total - first, "reset_num_timesteps": False}
+        return first, total
+
+    def _texts(self) -> dict[str, str]:
+        """Those that may name a folder."""
+        entries = [
+            (each.path, *item) for each in self.state.keeper.inventory.built.values() for item in each.entries.items()
+        ]
+        entries += [("model", "tensorboard_log", self._model.tensorboard_log), ("logger", "dir", self.logger.dir)]
+        return {path + spelled(entry): str(text) for path, entry, text in entries if issubclass(type(text), str | Path)}
+
+    def _restore_outputs(self, saved: Progress) -> None:
+        if "outputs" in saved:
+            left = logs.file_names(self._model, self._venvs)
+            self._launch.outputs.restore(saved["outputs"], self._texts(), left, self._is_last)
+        self._launch.outputs.is_behind &= not self._is_last
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        if self._saved:
+            return
+        if self._is_last and (begun := self._launch.folder.begun):
+            self._restore_outputs(begun)
+        with self._launch.unless_it_fails(), unheard():
+            own_folder = logs.tensorboard_folder(self._model)
+            facts = {"call": self._number, "tensorboard": own_folder, "num_timesteps": self._model.num_timesteps}
+            self._launch.folder.note_beginning(facts | {"outputs": self._launch.outputs.save(self._texts())})
+
+    def _resume(self, saved: Progress) -> None:
+        self._restore_outputs(saved)
+        with unheard():
+            super()._resume(saved)
+
+    def _on_training_end(self) -> None:
+        if self._saved and self._is_finished:
+            self._restore_outputs(self._saved)
+            with unheard():
+                self._restore_end(self._saved)
+        elif self._launch.is_saving:
+            with self._launch.unless_it_fails():
+                self._at_the_end = self._capture() | {"stopped": self._in_rollout}
+
+    def _restore_end(self, saved: Progress) -> None:
+        model, folder = self._model, self._launch.folder
+        self.state.end_setup()
+        self._restore_weights(with_buffer := folder.has_buffer(self._source))
+        if (buffer := vars(model).get("replay_buffer")) is not None:
+            (self._launch.stale_buffers.discard if with_buffer else self._launch.stale_buffers.add)(buffer)
+        if not self._restore_state(saved["state"], with_envs=True):
+            model._last_obs = None  # so that a further learn() resets
+        self.restore_logs(saved, goes_on=self._number == folder.saved_call)
+        if hasattr(type(model), "_fast"):
+            model._fast.reconsider()
+            model._fast.episodes.mark()
+        if self._number == folder.saved_call:
+            say(f"{self._folder} has the end of call {self._number} of learn(), and goes on from there.")
+
+    def _capture(self) -> Progress:
+        return super()._capture() | {"outputs": self._launch.outputs.save(self._texts())}
+
+    def _save(self, capture: Callable[[], Progress], finished: bool) -> None:
+        if self._launch.is_saving:
+            with self._launch.unless_it_fails(), unheard():
+                super()._save(capture, finished)
+                self._launch.folder.latest_save = self.latest_save
+                self._launch.folder.drop_buffer(self._earlier)
+
+    def save_finished(self) -> None:
+        if not self._is_finished:
+            self._save(lambda: self._at_the_end, finished=True)

@@ -1,0 +1,197 @@
+"""A run goes on only with its own code and data, leaves other runs' rows alone, and writes no secret."""
+
+import shutil
+import sys
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import Monitor
+
+import vecenv
+from tests import envs
+from tests.oracle import assert_same, run_script, weights_of
+from tests.serialize.resuming.scripts import KillAt, Killed, stop_and_go
+from tests.serialize.resuming.test_whole_state import a2c, assert_exact
+from vecenv._state import fingerprints
+from vecenv.serialize import resumable_learn
+
+TASK = """
+import numpy as np
+from tests.envs import DataWalk
+class Task(DataWalk):
+    def __init__(self):
+        super().__init__(np.eye(3))
+        self.path, self.log = "data.txt", open("steps.log", "a")
+        self.log_path = "steps.log"
+    def step(self, action):
+        print(action, file=self.log, flush=True)
+        observation, reward, *rest = super().step(action)
+        return observation, +reward, *rest
+"""
+LAUNCH = """
+import task, vecenv
+from vecenv.serialize import resumable_learn
+venv = vecenv.make_vec_env(task.Task, vec_env_cls=vecenv.{backend})
+resumable_learn(vecenv.A2C("MlpPolicy", venv), 10, "run", ignore=sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("backend", ["DummyVecEnv", "SubprocVecEnv"])
+@pytest.mark.extended
+def test_other_code_or_data_is_refused_by_name(backend, tmp_path, monkeypatch):
+    def error_with(source, *ignored):
+        (tmp_path / "task.py").write_text(source)
+        shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)
+        return run_script(tmp_path, LAUNCH.format(backend=backend), *ignored, check=False).stderr
+
+    (tmp_path / "data.txt").write_text("1")
+    moved = "# a comment\n\n" + TASK.replace("action):", 'action):\n        "Said."') + "    def helper(self): pass\n"
+    assert error_with(TASK) == error_with(moved) == ""
+    flipped = TASK.replace("+reward", "-reward")
+    assert "differ in Task.step. If" in error_with(flipped) and error_with(flipped, "Task.step") == ""
+    assert "differ in Task.reset. If" in error_with(TASK + "    def reset(self, **_): return self.observe(), {}\n")
+    (tmp_path / "data.txt").write_text("2")
+    assert "differ in Task.path. If" in error_with(TASK)
+
+
+def test_a_shared_monitor_file_loses_only_the_rows_of_lost_steps(tmp_path):
+    def run(name, stop, **settings):
+        env = Monitor(gym.make("Pendulum-v1", max_episode_steps=5), str(tmp_path / "all"), override_existing=False)
+        with env, pytest.raises((Killed, ValueError)):
+            model = vecenv.A2C("MlpPolicy", env, seed=len(name), **settings)
+            resumable_learn(model, 999, tmp_path / name, save_freq=20, callback=KillAt(stop))
+        return (tmp_path / "all.monitor.csv").read_text().splitlines()
+
+    first, both = run("a", 33), run("bb", 18)
+    assert (len(first), len(both)) == (6, 9) and run("a", 99, gamma=0.5) == both
+    again = run("a", 36)
+    assert again[:7] == first[:4] + both[6:] and len(again) == 10
+    assert [row.split(",")[0] for row in again[7:9]] == [row.split(",")[0] for row in first[4:]]
+
+
+def test_a_token_that_the_run_copies_is_in_no_file_and_each_launch_has_its_own(tmp_path, monkeypatch):
+    code = """
+        import argparse, os, numpy as np, vecenv
+        from stable_baselines3.common.callbacks import BaseCallback
+        from tests.envs import DataWalk
+        from vecenv.serialize import resumable_learn
+        args = argparse.Namespace(hook="hush-" + sys.argv[1] + "-of-args")
+        class Remote(DataWalk):
+            def __init__(self, key):
+                super().__init__(np.eye(3))
+                self.key = key
+            def reset(self, **options):
+                self.headers = {"Authorization": f"Bearer {self.key}".encode()}
+                return super().reset(**options)
+        class Telling(BaseCallback):
+            def _on_training_start(self):
+                self.token, self.urls = os.environ["TOKEN"], [args.hook + "/post"]
+            def _on_step(self):
+                print(self.token, self.urls, self.training_env.get_attr("headers"))
+                return True
+        venv = vecenv.make_vec_env(Remote, env_kwargs={"key": "hush-" + sys.argv[1] + "-of-env"})
+        model = vecenv.A2C("MlpPolicy", venv)
+        resumable_learn(model, 10 * int(sys.argv[1]), "run", callback=Telling(), ignore=["Remote.key"])
+    """
+    for launch in "12":
+        monkeypatch.setenv("TOKEN", f"hush-{launch}")
+        expected = f"hush-{launch} ['hush-{launch}-of-args/post'] [{{'Authorization': b'Bearer hush-{launch}-of-env'}}]"
+        assert run_script(tmp_path, code, launch).stdout.splitlines() == [expected] * 10
+        assert not any(b"hush" in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
+
+
+class Decaying:
+    rate = 0.01
+
+    def __call__(self, _):
+        self.rate *= 0.9
+        return self.rate
+
+
+def test_a_schedule_is_called_as_often_as_by_learn_and_still_compared(tmp_path):
+    def make(schedule=None):
+        return vecenv.A2C("MlpPolicy", "CartPole-v1", schedule or Decaying(), seed=0)
+
+    unbroken = weights_of(make().learn(60))
+    assert_same(weights_of(resumable_learn(make(), 60, tmp_path / "whole")), unbroken)
+    assert_same(weights_of(stop_and_go(make, 60, tmp_path / "broken", [45])), unbroken)
+    (other := Decaying()).rate = 0.5
+    with pytest.raises(ValueError, match=r"learning_rate was \[0.9, rate=0.009.* now \[0.9, rate=0.45"):
+        resumable_learn(make(other), 60, tmp_path / "whole")
+
+
+def test_an_installed_project_is_the_users_own(tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages/installed_game").mkdir(parents=True)
+    (package / "config.py").write_text("level = 0")
+    (package / "__init__.py").write_text(
+        "import numpy as np\nfrom tests.envs import DataWalk\nfrom . import config\nclass Game(DataWalk):\n"
+        " def __init__(self):\n  super().__init__(np.eye(3), 7)\n"
+        " def reset(self, **options):\n  config.level += 1\n  return super().reset(**options)\n"
+        " def step(self, action):\n  seen, reward, *rest = super().step(action)\n"
+        "  return seen, reward + config.level, *rest\n"
+    )
+    monkeypatch.syspath_prepend(package.parent)
+    import installed_game
+
+    def make():
+        installed_game.config.level = 0
+        return a2c(installed_game.Game)
+
+    try:
+        assert_exact(make, tmp_path / "run")
+    finally:
+        del sys.modules["installed_game"], sys.modules["installed_game.config"]
+
+
+class Canvas(envs.DataWalk):
+    """What it has drawn is its state."""
+
+    def __init__(self):
+        import pygame
+
+        super().__init__(np.eye(3), 11)
+        self.box, self.background = pygame.Rect(0, 0, 1, 1), pygame.Surface((8, 8))
+
+    def reset(self, **options):
+        self.sprites = [self.background.copy()]
+        return super().reset(**options)
+
+    def step(self, action):
+        self.box.topleft = int(self.np_random.integers(8)), int(action)
+        for surface in (self.background, self.sprites[0]):
+            surface.fill((surface.get_at(self.box.topleft).r + 3, 0, 0), self.box)
+        observation, _, *rest = super().step(action)
+        return observation, self.background.get_at((3, 0)).r + self.sprites[0].get_at(self.box.topleft).r, *rest
+
+
+class Showing(BaseCallback):
+    def _on_step(self):
+        import matplotlib.pyplot as plt
+
+        if self.n_calls == 1:
+            self.figure, axes = plt.subplots()
+            self.lines = axes.plot([], [])
+        self.lines[0].set_data([0], [self.n_calls])
+        self.training_env.env_method("render")
+        return True
+
+
+@pytest.mark.parametrize("env_fn", [partial(gym.make, "CartPole-v1", render_mode="rgb_array"), Canvas])
+@pytest.mark.extended
+def test_pictures_and_plots_go_on_exactly(env_fn, tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    assert_exact(partial(a2c, env_fn), tmp_path, lambda _: [] if env_fn is Canvas else [Showing()], 80, [50])
+    pytest.importorskip("matplotlib.pyplot").close("all")
+
+
+def test_a_long_global_of_plain_data_is_not_walked(tmp_path, monkeypatch):
+    reads, read = [], fingerprints.Fingerprinter._read
+    monkeypatch.setattr(fingerprints.Fingerprinter, "_read", lambda *args: reads.append(0) or read(*args))
+    resumable_learn(a2c(envs.cartpole), 10, tmp_path / "without")
+    without = len(reads)
+    monkeypatch.setitem(globals(), "RECORDS", [{"id": number, "tags": ["a"]} for number in range(10_000)])
+    resumable_learn(a2c(envs.cartpole), 10, tmp_path / "with")
+    assert len(reads) < 2 * without + 1000

@@ -1,0 +1,158 @@
+"""Starts a sweep's runs, a few at a time, until none is left that this process can claim."""
+
+import hashlib
+import json
+import os
+import shutil
+import signal
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import filelock
+
+from vecenv._file_events import is_within
+from vecenv._programs.sweep import accesses, records
+from vecenv._programs.sweep.display import open_display
+from vecenv._programs.sweep.job import Job
+from vecenv._programs.sweep.project import Project
+from vecenv._programs.sweep.settings import Settings, folder_name, name_of
+
+_POLL_SECONDS = 0.1
+# A run saves at the end of its rollout. One that takes longer than this keeps its last save.
+_SAVING_SECONDS = 120
+_STOPPING = "Stopping: each run saves at the end of its rollout. Press Ctrl-C again to stop without that."
+
+
+class Sweep:
+    """:param program: what would follow `python`."""
+
+    def __init__(self, out: Path, program: Sequence[str], shared: Sequence[Path], fused: bool, n_threads: int) -> None:
+        root, self.out = Path.cwd().resolve(), out.resolve()
+        if is_within(str(root), self.out):
+            raise ValueError(
+                "--out must be a folder of its own, such as runs/first, and not one that holds the project."
+            )
+        paths = [Path(os.path.abspath(each)) for each in shared]
+        for path in paths:
+            if not (path.exists() and root in path.parents):
+                raise ValueError(f"--share takes a file or a folder within the current one, and {path} is none.")
+        self._project, self._fused, self._n_threads = Project(root, self.out, paths), fused, n_threads
+        self._program = [_from_the_copy(word, root) for word in program]
+        self.jobs: list[Job] = []
+        #: The signals that have arrived, and the runs that other sweeps are working on.
+        self.signals: list[int] = []
+        self.elsewhere: list[Job] = []
+
+    def plan(self, groups: Sequence[Settings], n_seeds: int, n_episodes: int) -> None:
+        """Raise unless the folder's runs, if it has any, are of this program. Add the new ones to it."""
+        project = self._project
+        project.check_size()
+        self.out.mkdir(parents=True, exist_ok=True)
+        command = {"the program or its arguments": hashlib.sha256(json.dumps(self._program).encode()).hexdigest()}
+        command |= {"--fused": str(self._fused), "--threads": str(self._n_threads)}
+        with filelock.FileLock(self.out / ".lock"):
+            earlier = records.read(self.out / records.SWEEP)
+            changed = [name for name in command if earlier.get("command", command).get(name) != command[name]]
+            if changed and self._runs_with_results():
+                raise ValueError(
+                    f"{self.out} holds a sweep that differs in {' and '.join(changed)}. Use the same command, or "
+                    "another --out."
+                )
+            accesses.check_unchanged(project.root, self._runs_with_results())
+            self._groups = earlier.get("groups", {}) | {folder_name(each): name_of(each) for each in groups}
+            self._record = {"format_version": records.VERSION, "command": command, "groups": self._groups}
+            records.write(self.out / records.SWEEP, self._record)
+            shared = [str(each.resolve()) for each in project.shared]
+            for seed, settings in ((seed, each) for seed in range(n_seeds) for each in groups):
+                (folder := self.out / folder_name(settings) / f"seed_{seed}").mkdir(parents=True, exist_ok=True)
+                if not (folder / records.RUN).exists():
+                    records.write(folder / records.RUN, {"state": "unfinished"})
+                told = records.Assignment(
+                    str(folder), str(project.root), shared, seed, settings, n_episodes, os.getpid()
+                )
+                self.jobs.append(Job(f"{name_of(settings)}/seed_{seed}", told))
+
+    def runs(self) -> list[Path]:
+        return sorted(path.parent for path in self.out.glob(f"*/seed_*/{records.RUN}"))
+
+    def _runs_with_results(self) -> list[Path]:
+        """The program may be mended for one that has failed, whose own folder refuses what would not fit."""
+        begun = (run for run in self.runs() if (run / "calls").exists())
+        return [run for run in begun if records.read(run / records.RUN).get("state") != "failed"]
+
+    def work(self, n_jobs: int) -> None:
+        """:raises ValueError: if a setting or the project is wrong for every run. Those under way are saved first."""
+        waiting, running = deque(job for job in self.jobs if not job.is_done), list[Job]()
+        with ExitStack() as stack:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, lambda got, _: self.signals.append(got)))
+            self._display = stack.enter_context(closing(open_display()))
+            stack.callback(self._stop, running)
+            while (waiting or running) and not self.signals:
+                for _ in range(len(waiting)):
+                    if len(running) < n_jobs and not self.signals:
+                        self._try_to_start(waiting, running)
+                time.sleep(_POLL_SECONDS)
+                self._look_at(running)
+
+    def _try_to_start(self, waiting: deque[Job], running: list[Job]) -> None:
+        if not (job := waiting.popleft()).claim():
+            return self.elsewhere.append(job)
+        if job.is_done or job.has_a_process():
+            job.release()
+            return None if job.is_done else waiting.append(job)
+        accesses.check_unchanged(self._project.root, self._runs_with_results())
+        job.start(self._project, self._program, self._fused, self._n_threads)
+        return running.append(job)
+
+    def _look_at(self, running: list[Job]) -> None:
+        for job in list(running):
+            is_running, status = job.is_running(), job.status
+            if is_running:
+                if "steps" in status:
+                    self._display.show(job.label, status)
+                continue
+            running.remove(job)
+            self._display.remove(job.label)
+            record = job.finish()
+            if status.get("is_bad_setting"):
+                self._stop(running)
+                self._forget_untrained_groups()
+                raise ValueError(f"{status['error']}. Change --set.")
+            self._display.say(f"{job.label}: {record['state']} after {record['steps']:,} steps")
+
+    def _stop(self, running: list[Job]) -> None:
+        if running and self.signals:
+            self._display.say(_STOPPING)
+        for job in running:
+            job.stop()
+        deadline = time.monotonic() + _SAVING_SECONDS
+        while (
+            any(job.is_running() for job in running)
+            and time.monotonic() < deadline
+            and signal.SIGINT not in self.signals[1:]
+        ):
+            time.sleep(_POLL_SECONDS)
+        while running:
+            running.pop().finish()
+
+    def _forget_untrained_groups(self) -> None:
+        """A mistyped name must not stay in the report."""
+        with filelock.FileLock(self.out / ".lock"):
+            for group in {job.folder.parent for job in self.jobs}:
+                if not any(group.glob(f"*/{records.EPISODES}")):
+                    shutil.rmtree(group, ignore_errors=True)
+                    self._groups.pop(group.name)
+            records.write(self.out / records.SWEEP, self._record)
+
+
+def _from_the_copy(word: str, root: Path) -> str:
+    """An argument that names an existing file, as a run must name it."""
+    with suppress(OSError, ValueError):
+        if (os.path.isabs(word) or word.startswith(os.pardir)) and os.path.exists(word):
+            path = Path(os.path.realpath(os.path.dirname(word)), os.path.basename(word))
+            return os.path.relpath(path, root) if is_within(str(path), root) else str(path)
+    return word

@@ -1,0 +1,71 @@
+"""What a sweep's folders hold besides the checkpoints; see docs/formats.md."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from vecenv._files import naming, parse_json, replace_file
+
+SWEEP, RUN = "sweep.json", "run.json"
+OUTPUT, EPISODES, FILES = "output.txt", "monitor.csv", "files"
+#: A run's process writes these: how far it is, and each use of a file that matters to the other runs.
+STATUS, ACCESSES = "status.json", "accesses.jsonl"
+#: The sweep makes this file to have a run save and stop, where there is no SIGTERM.
+STOP = "stop"
+VERSION = 1
+
+
+class Score(TypedDict):
+    mean: float
+    episodes: int
+
+
+class Status(TypedDict, total=False):
+    #: The steps of all calls of `learn` so far, and those at the end of the latest call.
+    steps: int
+    total: float
+    mean_return: float | None
+    score: Score
+    error: str
+    #: Whether the error is about a name after `--set`, and so holds for every seed.
+    is_bad_setting: bool
+
+
+class RunRecord(TypedDict, total=False):
+    state: Literal["unfinished", "finished", "failed"]
+    steps: int
+    score: Score | None
+    error: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a run's process is told."""
+
+    folder: str
+    project: str
+    #: The folders of the project that runs may write to.
+    shared: list[str]
+    seed: int
+    settings: dict[str, str]
+    n_episodes: int
+    sweep_process: int
+
+
+def read(path: Path) -> Any:
+    """Empty if there is no such file."""
+    try:
+        content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    with naming(path):
+        if not isinstance(record := parse_json([content]), dict):
+            raise ValueError("it is not one of vecenv's records")
+        if record.get("format_version", VERSION) != VERSION:
+            raise ValueError("it has a newer format. Upgrade vecenv")
+    return record
+
+
+def write(path: Path, record: object) -> None:
+    replace_file(path, json.dumps(record, indent=2).encode() + b"\n")
