@@ -26,7 +26,9 @@ from benchmarks import (
     shares,
     soak,
     stepping,
+    sweeps,
     training,
+    wide,
 )
 from benchmarks.timing import Report
 
@@ -47,7 +49,14 @@ _SPEED = [
     fused.fused_start,
     networks.networks,
     networks.callbacks,
+    wide.wide,
+    wide.wide_at_once,
+    wide.products,
+    wide.predicting,
     shares.shares,
+    sweeps.resumed_program,
+    sweeps.sweeping,
+    sweeps.reporting,
     gpu.gpu,
     programs.zoo,
     programs.program_start,
@@ -68,7 +77,7 @@ _OTHERS = [
     soak.guards,
     soak.leaks,
 ]
-_SELECTIVE = ("layers", "peers", "training", "fresh", "curves", "fused_curves", "networks")
+_SELECTIVE = ("layers", "peers", "training", "fresh", "curves", "fused_curves", "networks", "wide")
 SECTIONS = {section.__name__: section for section in _SPEED + _OTHERS}
 
 

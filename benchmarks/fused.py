@@ -27,7 +27,7 @@ from vecenv._engine.placement import usable_cores
 
 
 def fused_limits(report):
-    """Wide layers against the default path, PPO on EnvPool, and RLtools."""
+    """Wide layers against the lean path, PPO on EnvPool, and RLtools."""
     wide = {"policy_kwargs": {"net_arch": [1024, 1024]}}
     for script in [
         Script("PPO", "Pendulum-v1", 1, 256, None, None, settings={"n_steps": 256, **wide}),

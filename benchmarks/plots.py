@@ -20,7 +20,7 @@ def training(tables, path):
         return
     figure, panel = pyplot.subplots(figsize=(8, 4.4), layout="constrained")
     panel.barh(scripts, 100, color="#d5d8db", label="Stable-Baselines3")
-    styles = [("vecenv", -0.2, "#7fb8b4", "vecenv: the same bits"), ("fused", 0.2, "#1b7f79", "fused=True")]
+    styles = [("vecenv", -0.2, "#7fb8b4", "the lean path"), ("fused", 0.2, "#1b7f79", "fused=True")]
     for name, shift, color, label in styles:
         places = [scripts.index(script) + shift for script in shares[name]]
         bars = panel.barh(places, list(shares[name].values()), 0.4, color=color, label=label)

@@ -22,7 +22,7 @@ class Script:
     env: object
     n_envs: int
     steps: int
-    #: The ratios wanted of the default path, and of `fused=True` where that covers the script.
+    #: The ratios wanted of the lean path, and of `fused=True` where that covers the script.
     target: float | None
     fused_target: float | None
     stack: bool = False

@@ -13,17 +13,16 @@ from benchmarks.scripts import SCRIPTS
 
 def _parts():
     """For the code of some functions, the part to which all the time within them belongs."""
+    from vecenv._algorithms.fused.kernels.threads import Job
     from vecenv._algorithms.fused.learners import acting
-    from vecenv._algorithms.fused.operations import features
-    from vecenv._algorithms.fused.operations import layers
-    from vecenv._algorithms.fused.operations import lstm
+    from vecenv._algorithms.fused.operations import features, lstm, mlp
     from vecenv._backends.dummy_vec_env import DummyVecEnv
     from vecenv._engine.scheduler import Scheduler
     from vecenv._engine.shard import Shard
 
-    networks = [layers.Mlp.__call__, layers.Mlp.forward, layers.Mlp.backward, acting.OneCall.values]
-    networks += [lstm.Lstm.step, lstm.Lstm.forward, lstm.Lstm.backward]
-    networks += [vars(kind)["_run"] for kind in acting.OneCall.__subclasses__()]
+    networks = [mlp.Mlp.__call__, mlp.Mlp.forward, mlp.Mlp.backward, acting.CompiledActor.values]
+    networks += [Job.run, lstm.Lstm.step, lstm.Lstm.forward, lstm.Lstm.backward]
+    networks += [vars(kind)["_run"] for kind in acting.CompiledActor.__subclasses__()]
     functions = {
         "environments": [Shard.step, Scheduler.step_wait, Scheduler.reset, DummyVecEnv.step_wait],
         "modules in torch": [features.TorchExtractor.__call__, features.TorchExtractor.forward, torch.Tensor.backward],
