@@ -1,7 +1,6 @@
 """Reads what one object holds, entry by entry, and writes an entry back, so that all who hold the object see it."""
 
 import array
-import ctypes
 import functools
 import gc
 import importlib
@@ -17,8 +16,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vecenv._modules import is_own, loaded_classes, module_of
+from vecenv._state import sets
 from vecenv._state.handle_values import access_to
-from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, Unreadable, slots_of
+from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, slots_of
 
 #: The name of an attribute, or `(key,)` for an item of a dict, or one of the two names below.
 Entry: TypeAlias = str | tuple[Any]
@@ -27,8 +27,6 @@ Contents: TypeAlias = dict[Entry, Any]
 ITEMS, STATE = "[items]", "[state]"
 #: The only entry of a handle whose values can no longer be read, as after its manager has ended.
 GONE = "<gone>"
-#: The entry of a set from which `pop` has taken.
-POP_ORDER = "<order>"
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
 #: With this class attribute, one of vecenv's classes says under which lasting name each of its private attributes is
 #: saved. None leaves the attribute out.
@@ -170,14 +168,6 @@ def _fill_cache(function: Any, calls: tuple[tuple[tuple[object, ...], tuple[Any,
         wrapped.__code__ = code
 
 
-def _was_popped(members: set[object]) -> bool:
-    """CPython's `pop` goes on from a place that the set remembers, and that nothing can put back."""
-    return (
-        ctypes.c_ssize_t.from_address(id(members) + object.__basicsize__ + 5 * ctypes.sizeof(ctypes.c_ssize_t)).value
-        > 0
-    )
-
-
 def _elements(value: Any) -> Contents:
     if isinstance(value, dict):
         items = list(value.items())
@@ -185,10 +175,7 @@ def _elements(value: Any) -> Contents:
             return {ITEMS: tuple(items)}
         return {(key,): item for key, item in items if key != "__builtins__"}
     if isinstance(value, list | deque | set):
-        if not isinstance(value, set):
-            return {ITEMS: tuple(value)}
-        order: Contents = {POP_ORDER: Unreadable(len(value))} if len(value) > 1 and _was_popped(value) else {}
-        return {ITEMS: frozenset(value), **order}
+        return {ITEMS: sets.frozen_copy(value) if isinstance(value, set) else tuple(value)}
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject and not value.dtype.names:
             return {ITEMS: tuple(value.flat)}
@@ -279,9 +266,11 @@ def _write_items(target: Any, items: Any) -> None:
         for position, item in zip(np.ndindex(target.shape), items, strict=True):
             target[position] = item
         return
+    if isinstance(target, set):
+        return sets.refill(target, items)
     target.clear()
-    if isinstance(target, dict | set):
-        target.update(dict(items) if isinstance(target, dict) else items)
+    if isinstance(target, dict):
+        target.update(dict(items))
     else:
         target.extend(items)
 
@@ -338,7 +327,7 @@ def spelled(entry: Entry) -> str:
     """Return the entry as the end of a path: ".level" or "['level']"."""
     if isinstance(entry, tuple):
         return f"[{entry[0].item() if isinstance(entry[0], np.generic) else entry[0]!r}]"
-    return "" if entry in (ITEMS, STATE, GONE, "cell_contents", POP_ORDER) else f".{entry.strip('<>')}"
+    return "" if entry in (ITEMS, STATE, GONE, "cell_contents") else f".{entry.strip('<>')}"
 
 
 def code_in(code: types.CodeType) -> Iterator[types.CodeType]:

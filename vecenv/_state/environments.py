@@ -60,8 +60,6 @@ class KeptEnvironment:
             return False
         if self._givers or not (journal := journal_of(self.env)):
             return bool(self._givers)
-        if unknown.entry == contents.POP_ORDER:  # putting the set's members back would undo the repetition
-            return False
         if isinstance(unknown.value, GeneratorType):  # only one that the episode itself has made
             return not any(each is unknown.value for _, held in journal.before for each in held.values())
         return True

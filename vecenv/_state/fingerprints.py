@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._modules import module_of
-from vecenv._state import contents
-from vecenv._state.kinds import CACHED_FUNCTION, PLAIN, Kind, Unreadable, kind_of
+from vecenv._state import contents, sets
+from vecenv._state.kinds import CACHED_FUNCTION, PLAIN, Kind, kind_of
 
 # Later versions of marshal's format depend on which strings are the same object.
 _MARSHAL_VERSION = 2
@@ -50,14 +50,16 @@ class Fingerprinter:
 
     :param path_of: returns the path of an object that is to count by its path and not by its contents, or else None.
     :param is_client: whether an object of a library is to count as a handle.
+    :param in_one_process: lets the order of a set count, which may be another one in the next process.
     """
 
     def __init__(
         self,
         path_of: Callable[[object], str | None] = lambda _: None,
         is_client: Callable[[object], bool] = lambda _: False,
+        in_one_process: bool = False,
     ) -> None:
-        self._path_of, self._is_client = path_of, is_client
+        self._path_of, self._is_client, self._in_one_process = path_of, is_client, in_one_process
         self._seen: dict[int, tuple[object, Fingerprint]] = {}
 
     def __call__(self, value: object) -> Fingerprint:
@@ -92,12 +94,12 @@ class Fingerprinter:
         kind, label = kind_of(value), type(value).__qualname__
         if kind in (Kind.HANDLE, Kind.LOCK) or self._is_client(value):
             return _of_text("handle", label)._replace(has_handle=True)
-        if type(value) is Unreadable:
-            return _of_text(value.sign)._replace(has_unknown=True)
         if isinstance(value, type) or type(value) is CACHED_FUNCTION or kind is Kind.CONSTANT:
             return _of_constant(value)
         if type(value) is types.FunctionType:
             return _joined(str(_of_constant(value)), map(self._of, contents.read(value).values()))
+        if isinstance(value, frozenset) and self._in_one_process:
+            return _joined(label, [self.of_many(sets.table_of(value)), self._of_parts("", tuple(value), ordered=True)])
         if kind is Kind.COMPOUND:
             return self._of_parts(label, contents.parts_of(value), ordered=not isinstance(value, frozenset))
         if kind is Kind.OPAQUE:

@@ -163,7 +163,9 @@ class Inventory:
     def fingerprinter(self, changed: Iterable[Built] = ()) -> Fingerprinter:
         """:param changed: opaque objects that count by their contents, as their holders will get new ones."""
         replaced = {id(each.value) for each in changed}
-        return Fingerprinter(lambda value: None if id(value) in replaced else self.path_of(value), is_client)
+        return Fingerprinter(
+            lambda value: None if id(value) in replaced else self.path_of(value), is_client, in_one_process=True
+        )
 
     def entries_of(self, built: Built, fingerprint: Fingerprinter) -> Iterator[tuple[Entry, Any, Fingerprint]]:
         if built.kind is Kind.OPAQUE:

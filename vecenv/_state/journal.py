@@ -111,6 +111,8 @@ class Journal:
             if type(holder) is not np.ndarray or holder.size <= _MAX_ELEMENTS:
                 yield holder, {entry: _kept_apart(holder, entry, value) for entry, value in held.items()}
             for _, child in children(holder, held):
+                if isinstance(child, set) and len(child) > _MAX_ELEMENTS:  # even reading it takes too long
+                    continue
                 if id(child) not in seen and kind_of(child) is Kind.FILLABLE and not self._is_outside(child):
                     seen.add(id(child))
                     (queue.appendleft if isinstance(child, contents.GENERATORS) else queue.append)(child)

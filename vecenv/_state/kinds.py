@@ -38,19 +38,11 @@ class Kind(enum.Enum):
     LOCK = enum.auto()
 
 
-class Unreadable:
-    """Stands for state that is known to be there, and of which only a sign can be read."""
-
-    def __init__(self, sign: object) -> None:
-        self.sign = sign
-
-
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _CONSTANTS: tuple[Any, ...] = (
     *PLAIN, np.generic, np.dtype, np.ufunc, enum.Enum, os.PathLike, range, slice, logging.Logger, types.ModuleType,
     types.CodeType, types.EllipsisType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType, struct.Struct,
-    Unreadable,
 )  # fmt: skip
 _COMPOUNDS = (
     tuple, frozenset, functools.partial, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType,

@@ -20,7 +20,7 @@ from gymnasium.utils import EzPickle
 from vecenv._modules import Owner, is_own, loaded_classes, owner_of
 from vecenv._renamed import Unpickler
 from vecenv._secrets import Secrets
-from vecenv._state import contents
+from vecenv._state import contents, sets
 from vecenv._state.kinds import PLAIN, Kind, kind_of
 
 _PUBLIC = ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout")
@@ -28,15 +28,29 @@ _MAX_TEXT_BYTES = 2**12
 _FRESH = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
+class _ExactSet:
+    """Stands in for a set, whose own pickle forgets its order, and for which `reducer_override` is not asked."""
+
+    def __init__(self, members: sets.AnySet) -> None:
+        self._members = members
+
+    def reduced(self) -> tuple[object, ...]:
+        if isinstance(members := self._members, frozenset):
+            return sets.frozen, (tuple(members), sets.table_of(members))
+        return empty_set, (type(members),), contents.read(members), None, None, fill
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, path_of: Callable[[object], str | None], secrets: Secrets) -> None:
         super().__init__(file, 5)
         self._path_of, self._split = path_of, functools.cache(secrets.split)
+        self._sets: dict[int, _ExactSet] = {}
 
     def persistent_id(self, value: Any) -> object:
-        """A path; or for a text that holds a secret, the pickle of its parts, which is no text itself."""
+        """A path; a set; or for a text that holds a secret, the pickle of its parts, which is no text itself."""
         if type(value) not in PLAIN:
-            return self._path_of(value)
+            is_set = type(value) is frozenset or (isinstance(value, set) and type(value).__reduce__ is set.__reduce__)
+            return self._path_of(value) or (self._sets.setdefault(id(value), _ExactSet(value)) if is_set else None)
         is_text = type(value) is str or (type(value) is bytes and len(value) < _MAX_TEXT_BYTES and value.isascii())
         if (
             is_text
@@ -48,6 +62,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> object:
         kind = type(value)
+        if kind is _ExactSet:
+            return value.reduced()
         if kind is np.ndarray and contents.is_view(value) and (flat := value.base.ravel("K")).base is value.base:
             offset = value.__array_interface__["data"][0] - flat.__array_interface__["data"][0]
             return view_of, (value.base, value.shape, value.dtype, offset, value.strides)
@@ -140,6 +156,10 @@ def new_clock() -> object:
     return importlib.import_module("pygame").time.Clock()
 
 
+def empty_set(kind: type) -> object:
+    return set.__new__(kind)
+
+
 def empty_cell() -> object:
     return types.CellType()
 
@@ -164,9 +184,9 @@ def dumps(value: object, path_of: Callable[[object], str | None], secrets: Secre
 
 def loads(data: bytes, find: Callable[[str], object], find_text: Callable[[Any], str] = str) -> Any:
     class Reader(Unpickler):
-        def persistent_load(self, reference: str | bytearray) -> object:
-            if isinstance(reference, str):
-                return find(reference)
+        def persistent_load(self, reference: str | bytearray | sets.AnySet) -> object:
+            if not isinstance(reference, bytearray):
+                return find(reference) if isinstance(reference, str) else reference
             parts, is_bytes = pickle.loads(reference)
             text = "".join(part if isinstance(part, str) else find_text(*part) for part in parts)
             return text.encode() if is_bytes else text

@@ -98,6 +98,18 @@ PLACES = {
         "next(m.numbers_2)",
     ),
     "popped set": ("numbers_left = set(range(0, 9999, 7))", "m.numbers_left.pop()"),
+    # These members compete for one slot, so their order is their history.
+    "order of a set": (
+        "cells = {n << 20 for n in range(9)}\ndef move():\n taken = list(cells)[2::3]\n"
+        " for cell in taken: cells.remove(cell)\n cells.update(taken[1::-1] + taken[2:])\n"
+        " return hash(tuple(cells)) % 99",
+        "m.move()",
+    ),
+    "order of a new set": (
+        "met = None\ndef visit():\n global met\n met = met or set()\n met.add(len(met) << 20)\n"
+        " return hash(tuple(met)) % 99",
+        "m.visit()",
+    ),
     "generator function": ("def count():\n yield from range(9999)\nnumbers = count()", "next(m.numbers)"),
 }
 SCRIPT = """
@@ -134,7 +146,7 @@ class Task(DataWalk):
         observation, reward, *rest = super().step(action)
         return observation, reward + np.sin(np.float64([0, {of_env}])).sum(), *rest
 """
-REFUSED = {"generator function", "yield from", "popped set"}
+REFUSED = {"generator function", "yield from"}
 if sys.version_info < (3, 11):
     del PLACES["database in memory"]
 PLAIN = [name for name in PLACES if name not in REFUSED]
