@@ -9,8 +9,9 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from vecenv._state import contents, logs
+from vecenv._state import logs
 from vecenv._state.format2 import replay, restore_logs
+from vecenv._state.generators import set_global_generators
 from vecenv.serialize._resuming.logs import own_parts, restore_columns
 from vecenv.serialize._resuming.vector_envs import each_env, local_envs, venvs_of
 from vecenv.wrappers._layer import chain
@@ -54,7 +55,7 @@ def restore_old_state(
     if goes_on and progress["logger"].get("name_to_value", {}).keys() == progress["logger"]["name_to_excluded"].keys():
         _restore(model.logger, progress["logger"])
     model.action_space.np_random.bit_generator.state = progress["generators"]["actions"]
-    contents.set_global_generators(progress["generators"])
+    set_global_generators(progress["generators"])
     return goes_on and all(replayed[0])
 
 

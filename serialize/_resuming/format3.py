@@ -5,8 +5,9 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from vecenv._state import contents, format3
+from vecenv._state import format3
 from vecenv._state.fingerprints import Fingerprinter
+from vecenv._state.generators import set_global_generators
 from vecenv._state.members import members_of
 from vecenv._state.processes import call
 from vecenv.serialize._resuming.state import RunState, roots_in, weights_of
@@ -67,6 +68,6 @@ class OldState:
         for name, venv in state.venvs.items():
             if with_envs and extras.get(f"reset_infos of {name}"):
                 chain(venv)[0].reset_infos = extras[f"reset_infos of {name}"]
-        contents.set_global_generators(saved["generators"])
+        set_global_generators(saved["generators"])
         training = [found for (name, _), found in back.items() if name == "env"]
         return bool(training) and all(training), extras

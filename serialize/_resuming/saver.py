@@ -241,6 +241,7 @@ class SaveAndRestoreCallback(BaseCallback):
         model = self._model
         agent = read_checkpoint(self._source, [REPLAY_BUFFER] * with_buffer, self._pieces, trust_code=True)
         _, weights, variables = load_from_zip_file(io.BytesIO(agent.archive.content), False, device=model.device)
+        weights |= {name: own for name, own in model.get_parameters().items() if f"model.{name}" in self.state.ignore}
         model.set_parameters(weights, device=model.device)
         for name, tensor in (variables or {}).items():
             if tensor is not None:

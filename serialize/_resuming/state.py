@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import recursive_getattr
 
@@ -62,6 +63,16 @@ def weights_of(model: Any) -> dict[str, object]:
     return found
 
 
+def _optimizers_of(weights: dict[str, Any]) -> dict[str, object]:
+    """What the model's archive does not hold of each optimizer: its class, and which weights it trains."""
+    names = {id(each): name for name, each in weights.items()}
+    return {
+        name: (type(each), [[names.get(id(weight)) for weight in group["params"]] for group in each.param_groups])
+        for name, each in weights.items()
+        if isinstance(each, torch.optim.Optimizer)
+    }
+
+
 def roots_in(name: str, venv: sb3.VecEnv) -> dict[str, object]:
     backend, *layers = chain(venv)
     roots: dict[str, object] = {}
@@ -90,6 +101,7 @@ class RunState:
         #: The vector environments that only the script's other objects hold are kept too, but are no part of the task.
         self._kept: dict[str, sb3.VecEnv] = {}
         self._workers: list[_Worker] = []
+        self._optimizers: dict[str, object] = {}
         backend, self._run = vars(chain(model.env)[0]), str(folder.resolve())
         earlier: Any = backend.get(KEPT)
         is_later_call = earlier and earlier.folder == self._run and earlier.inventory.path_of(model) == "model"
@@ -146,6 +158,7 @@ class RunState:
 
     def end_setup(self) -> None:
         self.keeper.end_setup()
+        self._optimizers = _optimizers_of(weights_of(self._model))
         for worker in self._open_workers():
             worker.call("end_setup")
 
@@ -158,9 +171,13 @@ class RunState:
             keeper.stop()
 
     def save(self, extras: dict[Any, Any], with_envs: bool = True) -> SavedState:
-        self.keeper.inventory.refer_to(weights_of(self._model))
+        self.keeper.inventory.refer_to(weights := weights_of(self._model))
         workers = [worker.call("save", self._salt, {}) for worker in self._open_workers() if with_envs]
-        return {"processes": [self.keeper.save(self._salt, extras, with_envs), *workers], "arguments": self._arguments}
+        here, now = self.keeper.save(self._salt, extras, with_envs), _optimizers_of(weights)
+        here["lost"] += [
+            name for name, was in self._optimizers.items() if now.get(name) != was and not is_listed(name, self.ignore)
+        ]
+        return {"processes": [here, *workers], "arguments": self._arguments}
 
     def _shares(self, saved: SavedState) -> Iterator[tuple[Any, SavedProcess | None, list[Section]]]:
         """For each process: how to call its keeper, the saved process that it stands for, and all its sections."""

@@ -1,5 +1,6 @@
 """What a run has changed of what the script built: finding it, saving it, and making the same changes later."""
 
+import io
 import os
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
@@ -7,15 +8,18 @@ from operator import is_
 from types import GeneratorType
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
 from vecenv._modules import loaded_classes
 from vecenv._program import how_to_ignore
 from vecenv._secrets import Secrets, may_be_secret, secret_variables
 from vecenv._state import contents, pickles
-from vecenv._state.contents import GONE, ITEMS, STATE, Entry
+from vecenv._state.contents import GONE, ITEMS, ITERATED, STATE, Entry
 from vecenv._state.fingerprints import Fingerprint
 from vecenv._state.handle_values import access_to
 from vecenv._state.inventory import NEW_HANDLE, Built, Inventory, NotCopied, is_listed, label_of
 from vecenv._state.kinds import Kind, is_picture, kind_of
+from vecenv._state.views import Block, Memory
 from vecenv._state.walking import MAX_ELEMENTS, children, is_client
 
 # How an entry has changed. The order of a dict's keys counts as a further entry.
@@ -40,6 +44,14 @@ class Change(NamedTuple):
     def is_handle(self) -> bool:
         """A file or a lock stays as each launch makes it."""
         return self.fingerprint.has_handle and _is_handle(self.value)
+
+    def saved_value(self) -> object:
+        """An array's own values must not be taken for a reference to it, or for a view of it."""
+        if self.entry != STATE and not contents.is_mujoco(self.built.value):
+            return self.value
+        if isinstance(self.value, np.ndarray):
+            return self.value.copy()
+        return self.value.clone() if contents.is_tensor(self.value) else self.value
 
 
 class Section(TypedDict):
@@ -74,7 +86,7 @@ def find_changes(inventory: Inventory, ignore: Collection[str] = ()) -> Findings
         elif moved_on and not now.has_handle:
             found.replaced.append(built)
     fingerprint = inventory.fingerprinter(found.replaced)
-    for built in (each for each in list(inventory.built.values()) if each.kind not in (None, Kind.OPAQUE)):
+    for built in (each for each in list(inventory.built.values()) if each.kind is not Kind.OPAQUE):
         for change in _changes_of(built, list(inventory.entries_of(built, fingerprint))):
             savable = contents.is_writable(change.entry) and not change.fingerprint.has_unknown
             (found.changes if savable else found.unknown).append(change)
@@ -89,8 +101,10 @@ def _changes_of(built: Built, entries: list[tuple[Entry, Any, Fingerprint]]) -> 
     yield from (
         Change(built, entry, DELETED) for entry in deleted if entry not in names and entry not in (ITEMS, STATE)
     )
+    if type(built.value) is not built.class_as_built:
+        yield Change(built, "__class__", SET, type(built.value), Fingerprint(type(built.value).__name__.encode()))
     for entry, value, now in entries:
-        if now.digest == built.digests.get(entry):
+        if now.digest == built.digests.get(entry) and entry != ITERATED:
             continue
         before: Any = built.entries.get(entry)
         grown = entry == ITEMS and isinstance(built.value, list | deque) and before and len(value) > len(before)
@@ -129,7 +143,11 @@ def _new_handles(inventory: Inventory, changes: Sequence[Change]) -> dict[str, o
 
 
 def save(
-    inventory: Inventory, changes: Sequence[Change], replaced: Sequence[Built], extras: Mapping[Any, Any]
+    inventory: Inventory,
+    blocks: Sequence[Block],
+    changes: Sequence[Change],
+    replaced: Sequence[Built],
+    extras: Mapping[Any, Any],
 ) -> tuple[Section, list[Change]]:
     """Return the changes and `extras` in one pickle, which has each object once; and those that would not go in."""
     # A picture that the run has made is copied, unless its holder has a new handle that only its own code can make.
@@ -144,7 +162,7 @@ def save(
 
     def dumps(value: object) -> bytes:
         references.clear()
-        return pickles.dumps(value, path_of, secrets)
+        return pickles.dumps(value, path_of, secrets, Memory(blocks))
 
     def path_of(value: object) -> str | None:
         if (built := inventory.of(value)) and id(value) not in by_value:
@@ -153,32 +171,27 @@ def save(
         return handles.get(id(value))
 
     def pickled(kept: Sequence[Change]) -> bytes:
-        # An array's own values are its entry, so they must not be taken for a reference to it.
-        values = [
-            each.value.copy() if each.entry == STATE and each.value is each.built.value else each.value for each in kept
-        ]
-        return dumps(
-            ([(each.built.path, each.entry, each.how, value) for each, value in zip(kept, values)], dict(extras))
-        )
+        return dumps(([(each.built.path, each.entry, each.how, each.saved_value()) for each in kept], dict(extras)))
 
     kept, failed = [each for each in changes if not each.is_handle or is_picture(each.value)], []
     for path, handle in opened.items():
-        if access := access_to(handle):
-            refill = Change(Built(path, handle, Kind.HANDLE, path), ITEMS, REFILLED)
-            if GONE in contents.read(handle):
-                failed.append(refill)
-            else:
-                kept.append(refill._replace(value=access.get(handle)))
+        refill, access = Change(Built(path, handle, Kind.HANDLE, path), ITEMS, REFILLED), access_to(handle)
+        held = contents.read(handle) if access or isinstance(handle, io.IOBase) else {}
+        if GONE in held or ITERATED in held:
+            failed.append(refill)
+        elif access or held:
+            kept.append(refill._replace(value=access.get(handle) if access else held[STATE]))
     try:
         values = pickled(kept)
     except Exception:  # whatever an object raises to say that it has no pickle
-        failed += [each for each in kept if not _succeeds(dumps, each.value)]
+        failed += [each for each in kept if not _succeeds(dumps, each.saved_value())]
+        extras = {key: value for key, value in extras.items() if _succeeds(dumps, value)}
         values = pickled(kept := [each for each in kept if not any(each is other for other in failed)])
     needed = {each.built for each in kept if each.fingerprint.digest}
     targets = [
         (
             each.path,
-            type(each.value).__name__,
+            each.class_as_built.__name__,
             each.root,
             any(holder.shared for holder in each.with_holders() if holder.holder),
         )
@@ -205,7 +218,8 @@ def without_a_place(inventory: Inventory, section: Section) -> list[str]:
     ]
     for path, class_name, root, shared in section["targets"]:
         built = inventory.built.get(path)
-        fits = built is not None and (path == root or type(built.value).__name__ == class_name)
+        names = (type(built.value).__name__, built.class_as_built.__name__) if built else ()
+        fits = built is not None and (path == root or class_name in names)
         if (root in inventory.built or shared) and not fits:
             missing.append(path)
     return list(map(label_of, missing))
@@ -265,8 +279,8 @@ def restore(
     saved, extras = pickles.loads(section["values"], find, find_text)
     written = set()
     for path, entry, how, value in saved:
-        if how == REFILLED and (access := access_to(handle := find(path))):
-            access.put(handle, value)
+        if how == REFILLED and (handle := find(path)) is not None:
+            access.put(handle, value) if (access := access_to(handle)) else contents.write(handle, STATE, value)
         if not (built := inventory.built.get(path)) or is_listed(label := Change(built, entry, how).label, left):
             continue
         written.add((path, entry))

@@ -3,10 +3,8 @@
 import array
 import functools
 import gc
-import importlib
 import io
 import random
-import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ import numpy as np
 from vecenv._modules import is_own, loaded_classes, module_of
 from vecenv._state import sets
 from vecenv._state.handle_values import access_to
-from vecenv._state.kinds import CACHED_FUNCTION, MUJOCO, PLAIN, slots_of
+from vecenv._state.kinds import CACHED_FUNCTION, JITTED, MUJOCO, PLAIN, slots_of
 
 #: The name of an attribute, or `(key,)` for an item of a dict, or one of the two names below.
 Entry: TypeAlias = str | tuple[Any]
@@ -27,6 +25,10 @@ Contents: TypeAlias = dict[Entry, Any]
 ITEMS, STATE = "[items]", "[state]"
 #: The only entry of a handle whose values can no longer be read, as after its manager has ended.
 GONE = "<gone>"
+#: The only entry of a text file that is being iterated over, whose position Python does not tell.
+ITERATED = "<iterated>"
+#: The attributes that live in native memory, by the class that has them.
+_NATIVE = {"collections.defaultdict": ("default_factory",), "torch.Tensor": ("requires_grad", "_backward_hooks")}
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
 #: With this class attribute, one of vecenv's classes says under which lasting name each of its private attributes is
 #: saved. None leaves the attribute out.
@@ -95,7 +97,7 @@ def read(value: object) -> Contents:
         return {name: each for name, each in vars(value).items() if _is_class_state(name, each)}
     if isinstance(value, types.ModuleType):
         return _globals_of(vars(value))
-    if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+    if issubclass(type(value), io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
         return _position_of(value)
     if type(value) is types.FunctionType:
         cells: Contents = {f"<{name}>": cell for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ())}
@@ -121,10 +123,18 @@ def _globals_of(variables: dict[str, Any]) -> Contents:
 
 def _position_of(file: Any) -> Contents:
     """How far a file that is only read has been read."""
-    with suppress(OSError, ValueError):  # it is closed, or is being iterated over
+    with suppress(OSError, ValueError):  # it is closed
         if file.readable() and file.seekable() and not file.writable() and file.fileno() > 2:
-            return {STATE: file.tell()}
+            with suppress(OSError):
+                return {STATE: file.tell()}
+            return {ITERATED: True}
     return {}
+
+
+def native_attributes(value: object) -> Contents:
+    """What a run can change of an object besides its contents. It is no part of an environment's task."""
+    names = (name for kind, names in _NATIVE.items() if issubclass(type(value), loaded_classes(kind)) for name in names)
+    return {name: getattr(value, name) for name in names}
 
 
 def _is_class_state(name: str, attribute: object) -> bool:
@@ -225,6 +235,7 @@ def _attribute_of(kind: type, entry: str) -> str:
 
 def write(target: Any, entry: Entry, value: Any) -> None:
     """Put back one entry of what `read` returned."""
+    kind: Any = type(target)
     if isinstance(entry, tuple):
         target[entry[0]] = value
     elif access := access_to(target):
@@ -243,10 +254,12 @@ def write(target: Any, entry: Entry, value: Any) -> None:
             setattr(target, entry, value)
     elif isinstance(target, types.FunctionType | types.CellType) or is_tensor(target) or is_mujoco(target):
         setattr(target, entry, value)
-    elif (name := _attribute_of(type(target), entry)) in saved_names(target.__class__) | slots_of(target.__class__):
+    elif entry == "__class__" or entry in native_attributes(target):
+        object.__setattr__(target, entry, value)
+    elif (name := _attribute_of(kind, entry)) in saved_names(kind) | slots_of(kind):
         object.__setattr__(target, name, value)
     else:
-        vars(target)[entry] = value
+        object.__getattribute__(target, "__dict__")[entry] = value
 
 
 def delete(target: Any, entry: Entry) -> None:
@@ -320,6 +333,8 @@ def parts_of(value: Any) -> tuple[Any, ...]:
         return (value.func,)
     if isinstance(value, types.MappingProxyType):
         return tuple(gc.get_referents(value))
+    if isinstance(value, loaded_classes(JITTED)):
+        return (value.py_func,)
     return value.__self__, value.__name__
 
 
@@ -327,7 +342,7 @@ def spelled(entry: Entry) -> str:
     """Return the entry as the end of a path: ".level" or "['level']"."""
     if isinstance(entry, tuple):
         return f"[{entry[0].item() if isinstance(entry[0], np.generic) else entry[0]!r}]"
-    return "" if entry in (ITEMS, STATE, GONE, "cell_contents") else f".{entry.strip('<>')}"
+    return "" if entry in (ITEMS, STATE, GONE, ITERATED, "cell_contents") else f".{entry.strip('<>')}"
 
 
 def code_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -336,26 +351,3 @@ def code_in(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from code_in(constant)
-
-
-def global_generators() -> dict[str, Any]:
-    """The states of Python's and NumPy's, and of torch's if that is imported."""
-    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state()}
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state().numpy()
-        states["cuda"] = (
-            [each.numpy() for each in torch.cuda.get_rng_state_all()] if torch.cuda.is_initialized() else []
-        )
-    return states
-
-
-def set_global_generators(states: dict[str, Any]) -> None:
-    random.setstate(states["random"])
-    np.random.set_state(states["numpy"])
-    if "torch" in states:
-        torch = importlib.import_module("torch")
-        torch.set_rng_state(torch.as_tensor(states["torch"]).clone())
-        if states["cuda"] and torch.cuda.is_available():
-            torch.cuda.set_rng_state_all(
-                [torch.as_tensor(each) for each in states["cuda"][: torch.cuda.device_count()]]
-            )

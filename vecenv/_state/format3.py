@@ -22,6 +22,7 @@ import numpy as np
 from vecenv._modules import is_own
 from vecenv._state import contents, pickles
 from vecenv._state.contents import ITEMS, STATE
+from vecenv._state.generators import set_global_generators
 from vecenv._state.inventory import is_listed
 from vecenv._state.journal import Episode, journal_of
 from vecenv._state.kinds import PLAIN, Kind, kind_of
@@ -186,7 +187,7 @@ def restore_environment(env: gym.Env, saved: Saved, shared: list[Any], may_repla
         if ("state", name) in extras:
             member.restore_state(extras["state", name])
     if saved["generators"] and not may_replay:
-        contents.set_global_generators(saved["generators"])
+        set_global_generators(saved["generators"])
     if not (may_replay and saved["started"] and (journal := journal_of(env))):
         return True
     if "episode" not in extras:

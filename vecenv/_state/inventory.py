@@ -39,6 +39,9 @@ class Built:
     entries: Contents = field(default_factory=dict)
     digests: dict[Entry, bytes] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.class_as_built = type(self.value)
+
     @property
     def group(self) -> str:
         """The environment that it belongs to, or "" for the process."""
@@ -46,7 +49,8 @@ class Built:
 
     def read(self) -> Contents:
         readable = self.kind is Kind.FILLABLE or (self.kind is Kind.HANDLE and hasattr(type(self.value), "seekable"))
-        return contents.read(self.value) if readable or self.has_values else {}
+        held = contents.read(self.value) if readable or self.has_values else {}
+        return held | contents.native_attributes(self.value)
 
     @property
     def has_values(self) -> bool:
@@ -104,7 +108,8 @@ class Inventory:
         for path, value in objects.items():
             if value is not None and not self.of(value):
                 self._forget_root(path)
-                self._add(Built(path, value, None, path))
+                built = self._add(Built(path, value, None, path))
+                built.entries = built.read()
 
     def add_roots(self, roots: Mapping[str, object]) -> None:
         """A root takes the place of another of that path, and of all that was reached from that."""

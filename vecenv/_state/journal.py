@@ -13,6 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from vecenv._modules import loaded_classes
 from vecenv._state import contents
 from vecenv._state.contents import ITEMS, STATE, Contents
+from vecenv._state.generators import global_generators, set_global_generators
 from vecenv._state.kinds import Kind, kind_of
 from vecenv._state.members import members_of
 from vecenv._state.walking import children
@@ -61,7 +62,7 @@ class Journal:
 
     def reset(self, **kwargs: Any) -> Any:
         self.before = list(self._nearest_objects())
-        self._episode = Episode(copy.deepcopy(kwargs), contents.global_generators(), [], [], ())
+        self._episode = Episode(copy.deepcopy(kwargs), global_generators(), [], [], ())
         result = self._reset(**kwargs)
         self._latest = result[:1]
         return result
@@ -119,7 +120,7 @@ class Journal:
 
     def replay(self, episode: Episode) -> bool:
         """Return whether the environment ends up as it did before. Its attributes must be as before the reset."""
-        contents.set_global_generators(episode.generators)
+        set_global_generators(episode.generators)
         result = self.reset(**episode.arguments)[:1]
         calls = episode.calls[::-1]
         for number in range(len(episode.actions) + 1):
@@ -138,7 +139,7 @@ def _kept_apart(holder: object, entry: contents.Entry, value: object) -> object:
     """Copy what changes in place and has no contents of its own to note."""
     if isinstance(value, np.ndarray) and (entry == STATE or contents.is_mujoco(holder)):
         return value.copy()
-    if isinstance(value, Iterator) and kind_of(value) is Kind.OPAQUE:
+    if issubclass(type(value), Iterator) and kind_of(value) is Kind.OPAQUE:
         with suppress(TypeError):  # a generator has no copy
             return copy.deepcopy(value)
     return value

@@ -13,13 +13,15 @@ import numpy as np
 
 from vecenv._after_import import AfterImport
 from vecenv._modules import is_own_file, is_own_spec, own_modules
-from vecenv._state import changes, contents
+from vecenv._state import changes
 from vecenv._state.changes import Change, Section, find_changes
 from vecenv._state.code import code_facts
 from vecenv._state.contents import Entry
 from vecenv._state.environments import Extras, KeptEnvironment
+from vecenv._state.generators import global_generators, set_global_generators
 from vecenv._state.inventory import Inventory, is_listed
 from vecenv._state.tasks import SavedFacts, Task, differences, saved_facts, task_fingerprinter
+from vecenv._state.views import blocks_of
 
 #: The attribute in which an environment or a backend holds the keeper of its latest run, for a later call.
 KEPT = "_vecenv_kept"
@@ -146,10 +148,11 @@ class Keeper:
             if with_envs
         }
         savable = {key: value for key, value in extras.items() if not any(fingerprint(value)[1:])}
-        section, failed = changes.save(inventory, kept_changes, found.replaced, savable | own)
+        blocks = blocks_of(each.value for each in inventory.built.values())
+        section, failed = changes.save(inventory, blocks, kept_changes, found.replaced, savable | own)
         portable = {
             name: changes.save(
-                inventory, [c for c in kept_changes if c.built.group == name], found.replaced, {key: own[key]}
+                inventory, blocks, [c for c in kept_changes if c.built.group == name], found.replaced, {key: own[key]}
             )[0]
             for key in own
             if not tasks[name := key[1]].has_own_code
@@ -164,7 +167,7 @@ class Keeper:
             "portable": portable,
             "code": {name: saved_facts(kept.code, kept.code, (), salt) for name, kept in self.environments.items()},
             "modules": sorted({root for _, _, root, _ in section["targets"]} & self._modules),
-            "generators": contents.global_generators(),
+            "generators": global_generators(),
             "lost": list(dict.fromkeys(each.label for each in (*lost, *failed))),
         }
 
@@ -244,7 +247,7 @@ class Keeper:
         for name in own:
             self.environments[name].restore_states(extras["env", name].get("states", {}))
         if generators:
-            contents.set_global_generators(generators)
+            set_global_generators(generators)
         return back, extras
 
     def restore_environments(

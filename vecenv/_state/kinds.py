@@ -48,6 +48,8 @@ _COMPOUNDS = (
     tuple, frozenset, functools.partial, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType,
     staticmethod, classmethod, property, functools.cached_property, types.MappingProxyType,
 )  # fmt: skip
+#: It stands for its Python function. Its own pickle is another one in each process.
+JITTED = "numba.core.dispatcher.Dispatcher"
 CACHED_FUNCTION = type(functools.cache(int))
 CONTAINERS = dict, OrderedDict, defaultdict, list, deque, set, bytearray, array.array
 _FILLABLES = (
@@ -117,12 +119,12 @@ def is_picture(value: object) -> bool:
 def _kind_of_instances(kind: type) -> Kind:
     if issubclass(kind, _CONSTANTS) or package_of(module_of(kind)) in ("typing", "typing_extensions", "__future__"):
         return Kind.CONSTANT
-    if issubclass(kind, _LOCKS):
+    if issubclass(kind, (*_LOCKS, *loaded_classes("torch.ScriptMethod"))):  # its module binds that anew
         return Kind.LOCK
     in_memory = issubclass(kind, io.BytesIO | io.StringIO)
     if not in_memory and issubclass(kind, (io.IOBase, np.memmap, CSV_WRITER, *loaded_classes(*_HANDLES))):
         return Kind.HANDLE
-    if issubclass(kind, _COMPOUNDS):
+    if issubclass(kind, (*_COMPOUNDS, *loaded_classes(JITTED))):
         return Kind.COMPOUND
     if issubclass(kind, np.ndarray) and kind is not np.ndarray and not is_own(kind):
         return Kind.OPAQUE

@@ -1,8 +1,10 @@
 """Pickles in which an object that the script built is only named, so that it comes back as its successor."""
 
+import ctypes
 import functools
 import importlib
 import io
+import operator
 import pickle
 import queue
 import sys
@@ -22,6 +24,8 @@ from vecenv._renamed import Unpickler
 from vecenv._secrets import Secrets
 from vecenv._state import contents, sets
 from vecenv._state.kinds import PLAIN, Kind, kind_of
+from vecenv._state.views import Memory
+from vecenv._state.views import view_of as view_of  # stored runs name it here
 
 _PUBLIC = ("vecenv", "vecenv.wrappers", "vecenv.serialize", "vecenv.rollout")
 _MAX_TEXT_BYTES = 2**12
@@ -41,9 +45,12 @@ class _ExactSet:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, path_of: Callable[[object], str | None], secrets: Secrets) -> None:
+    def __init__(
+        self, file: io.BytesIO, path_of: Callable[[object], str | None], secrets: Secrets, memory: Memory
+    ) -> None:
         super().__init__(file, 5)
         self._path_of, self._split = path_of, functools.cache(secrets.split)
+        self._memory = memory
         self._sets: dict[int, _ExactSet] = {}
 
     def persistent_id(self, value: Any) -> object:
@@ -64,9 +71,10 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(value)
         if kind is _ExactSet:
             return value.reduced()
-        if kind is np.ndarray and contents.is_view(value) and (flat := value.base.ravel("K")).base is value.base:
-            offset = value.__array_interface__["data"][0] - flat.__array_interface__["data"][0]
-            return view_of, (value.base, value.shape, value.dtype, offset, value.strides)
+        if view := self._memory.as_view(value):
+            return view
+        if kind is type(ctypes.Array) and value is not ctypes.Array and value is value._type_ * value._length_:
+            return operator.mul, (value._type_, value._length_)
         if isinstance(value, np.ndarray) and is_own(kind) and not _has_own_pickle(kind):
             return np.ndarray.view, (np.array(value), kind), getattr(value, "__dict__", {}), None, None, fill
         if isinstance(value, loaded_classes("pygame.Surface")):
@@ -118,10 +126,6 @@ def _public_name(kind: type) -> tuple[str, str] | None:
 
 
 # Stored runs name the functions below.
-
-
-def view_of(base: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]) -> object:
-    return np.ndarray(shape, dtype, base.ravel("K").view(np.uint8) if base.ndim > 1 else base, offset, strides)
 
 
 def tensor_on(kind: type, values: Any, device: str, requires_grad: bool, gradient: Any) -> object:
@@ -177,8 +181,8 @@ def fill(target: object, held: contents.Contents) -> None:
         contents.write(target, entry, value)
 
 
-def dumps(value: object, path_of: Callable[[object], str | None], secrets: Secrets) -> bytes:
-    _Pickler(file := io.BytesIO(), path_of, secrets).dump(value)
+def dumps(value: object, path_of: Callable[[object], str | None], secrets: Secrets, memory: Memory) -> bytes:
+    _Pickler(file := io.BytesIO(), path_of, secrets, memory).dump(value)
     return file.getvalue()
 
 

@@ -212,11 +212,12 @@ class Task:
                 self.facts[label] = Fact((digest_of_file(handle.filename) or b"",), own)
         elif isinstance(handle, io.IOBase) and _only_writes(handle):
             self._written.add(os.path.realpath(str(getattr(handle, "name", ""))))
-        elif not (isinstance(handle, io.IOBase) and contents.read(handle)) and type(handle) is not CSV_WRITER:
-            self.may_hide_state = True
+        elif type(handle) is not CSV_WRITER:
+            self.reached[id(handle)] = handle
+            self.may_hide_state |= not (isinstance(handle, io.IOBase) and contents.STATE in contents.read(handle))
 
     def _note(self, label: str, value: Any, own: bool) -> None:
-        if isinstance(value, str | os.PathLike) and (
+        if issubclass(type(value), str | os.PathLike) and (
             isinstance(value, os.PathLike) or os.sep in value or os.path.exists(value)
         ):
             with suppress(ValueError):  # no path after all, or one on another drive

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from vecenv._files import remove, replace_file
-from vecenv._state import contents
+from vecenv._state.generators import global_generators, set_global_generators
 from vecenv.serialize._checkpoint import folder as files
 from vecenv.serialize._checkpoint.pieces import PIECES, remove_pieces
 from vecenv.serialize._resuming.logs import pieces_in
@@ -38,9 +38,9 @@ class ProgramFolder:
     def repeat_first_draws(self) -> None:
         """Start the global generators as the first launch did, so that a program without a seed draws the same."""
         if (path := self.calls / "generators.pkl").exists() and self.reached:
-            contents.set_global_generators(pickle.loads(path.read_bytes()))
+            set_global_generators(pickle.loads(path.read_bytes()))
         else:
-            replace_file(path, pickle.dumps(contents.global_generators()))
+            replace_file(path, pickle.dumps(global_generators()))
 
     def find(self, number: int) -> tuple[Path, Progress | None]:
         """The checkpoint of that call, and its progress. A call that ended with an error has none."""

@@ -110,6 +110,11 @@ PLACES = {
         " return hash(tuple(met)) % 99",
         "m.visit()",
     ),
+    "iterated file": (
+        "import pathlib\n(path := pathlib.Path(__file__ + '.txt')).write_text('1\\n2\\n7\\n' * 99)\n"
+        "numbers_3 = path.open()",
+        "int(next(m.numbers_3))",
+    ),
     "generator function": ("def count():\n yield from range(9999)\nnumbers = count()", "next(m.numbers)"),
 }
 SCRIPT = """
@@ -146,17 +151,17 @@ class Task(DataWalk):
         observation, reward, *rest = super().step(action)
         return observation, reward + np.sin(np.float64([0, {of_env}])).sum(), *rest
 """
-REFUSED = {"generator function", "yield from"}
+REFUSED = {"generator function", "yield from", "iterated file"}
 if sys.version_info < (3, 11):
     del PLACES["database in memory"]
 PLAIN = [name for name in PLACES if name not in REFUSED]
 places = st.lists(st.sampled_from(list(PLACES)), max_size=5, unique=True)
 
 
-def check_project(of_callback, of_env, backend, stop, folder):
+def check_project(of_callback, of_env, backend, stop, folder, known=PLACES):
     for module, chosen in (("config", of_callback), ("world", of_env)):
-        (folder / f"{module}.py").write_text("\n".join(PLACES[name][0] for name in chosen))
-    uses = [", ".join(PLACES[name][1] for name in chosen) for chosen in (of_callback, of_env)]
+        (folder / f"{module}.py").write_text("\n".join(known[name][0] for name in chosen))
+    uses = [", ".join(known[name][1] for name in chosen) for chosen in (of_callback, of_env)]
     (folder / "task.py").write_text(TASK.format(of_env=uses[1]))
     code = SCRIPT.format(of_callback=uses[0], backend=backend)
     killed, resumed = (run_script(folder, code, step, check=False) for step in (2 * stop, 0))
@@ -185,7 +190,7 @@ def test_every_place_that_holds_plain_data_is_exact(backend, episode, tmp_path):
 @settings(max_examples=12)
 @given(places, places, st.sampled_from(["DummyVecEnv", "SubprocVecEnv"]), st.integers(11, 29))
 @example(["yield from"], [], "DummyVecEnv", 12)
-@example([], ["popped set"], "DummyVecEnv", 12)
+@example(["iterated file"], ["popped set"], "DummyVecEnv", 12)
 @example([], ["generator function"], "SubprocVecEnv", 12)
 def test_a_drawn_project_is_exact_or_refused_by_name(tmp_path_factory, of_callback, of_env, backend, stop):
     check_project(of_callback, of_env, backend, stop, tmp_path_factory.mktemp("project"))

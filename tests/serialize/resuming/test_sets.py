@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from vecenv._secrets import Secrets
 from vecenv._state import pickles, sets
+from vecenv._state.views import Memory
 
 pytestmark = pytest.mark.quick
 members = st.integers(-3, 300) | st.tuples(st.integers(-2, 3), st.integers(-2, 3))
@@ -32,7 +33,7 @@ def live(cells, history):
 
 
 def saved(value):
-    return pickles.loads(pickles.dumps(value, lambda _: None, Secrets([])), lambda _: None)
+    return pickles.loads(pickles.dumps(value, lambda _: None, Secrets([]), Memory([])), lambda _: None)
 
 
 @given(st.sampled_from([set, Cells]), histories, histories)

@@ -1,0 +1,46 @@
+"""The global generators of random numbers in this process."""
+
+import ctypes
+import importlib.util
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+# Numba's `rnd_state_t`, up to its last field. Its own `rnd_get_state` leaves out the spare normal number.
+_NumbaState = ctypes.c_char * 2516
+
+
+def _of_numba() -> list[ctypes.Array[ctypes.c_char]]:
+    """The two that compiled functions use, in this thread, in the place of Python's and NumPy's."""
+    helpers = importlib.import_module("numba._helperlib")
+    return [_NumbaState.from_address(find()) for find in (helpers.rnd_get_py_state_ptr, helpers.rnd_get_np_state_ptr)]
+
+
+def global_generators() -> dict[str, Any]:
+    """The states of Python's and NumPy's, and of torch's and Numba's if those are imported."""
+    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state()}
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state().numpy()
+        states["cuda"] = (
+            [each.numpy() for each in torch.cuda.get_rng_state_all()] if torch.cuda.is_initialized() else []
+        )
+    if "numba" in sys.modules:
+        states["numba"] = [each.raw for each in _of_numba()]
+    return states
+
+
+def set_global_generators(states: dict[str, Any]) -> None:
+    random.setstate(states["random"])
+    np.random.set_state(states["numpy"])
+    if "torch" in states:
+        torch = importlib.import_module("torch")
+        torch.set_rng_state(torch.as_tensor(states["torch"]).clone())
+        if states["cuda"] and torch.cuda.is_available():
+            torch.cuda.set_rng_state_all(
+                [torch.as_tensor(each) for each in states["cuda"][: torch.cuda.device_count()]]
+            )
+    if "numba" in states and importlib.util.find_spec("numba"):  # a fused run can go on without it
+        for generator, state in zip(_of_numba(), states["numba"]):
+            generator.raw = state
