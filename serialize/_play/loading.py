@@ -179,7 +179,7 @@ def _fused(kind: type, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     require_fused_extra()
     if hasattr(kind, "_fast") or hasattr(kind := _ours(kind), "_fast"):
         return kind, {**kwargs, "fused": True}
-    warn(f"This {kind.__name__} takes the lean path despite fused=True, because it is not built on vecenv's class.")
+    warn(f"This {kind.__name__} runs its own code despite fused=True, because it is not built on vecenv's class.")
     return kind, kwargs
 
 
