@@ -80,7 +80,6 @@ def test_the_benchmarks_run_in_quick_mode(tmp_path):
     assert (tmp_path / "throughput.png").exists()
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.extended
 def test_the_code_passes_mypy_as_a_user_would_run_it(tmp_path):
     installed_copy(tmp_path / "site")
