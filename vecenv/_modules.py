@@ -131,3 +131,14 @@ def loaded_classes(*names: str) -> tuple[Any, ...]:
     """Return the classes with these dotted names, less those of libraries that have not been imported."""
     found = (vars(sys.modules[m]).get(n) for m, _, n in (name.rpartition(".") for name in names) if sys.modules.get(m))
     return tuple(kind for kind in found if isinstance(kind, type))
+
+
+def is_instance(value: object, *names: str) -> bool:
+    """Of one of the classes with these dotted names. It imports nothing."""
+    return _derives_from(type(value), names)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(4096)
+def _derives_from(kind: type, names: tuple[str, ...]) -> bool:
+    """The answer can be kept, since a class's bases were imported before it."""
+    return issubclass(kind, loaded_classes(*names))

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecenv._modules import is_own, loaded_classes, module_of
+from vecenv._modules import is_instance, is_own, module_of
 from vecenv._state import sets
 from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import CACHED_FUNCTION, JITTED, MUJOCO, PLAIN, slots_of
@@ -58,11 +58,11 @@ _NOT_STATE = {
 
 
 def is_tensor(value: object) -> bool:
-    return issubclass(type(value), loaded_classes("torch.Tensor"))
+    return is_instance(value, "torch.Tensor")
 
 
 def is_mujoco(value: object) -> bool:
-    return issubclass(type(value), loaded_classes(*MUJOCO))
+    return is_instance(value, *MUJOCO)
 
 
 def is_plain_key(key: object) -> bool:
@@ -133,7 +133,7 @@ def _position_of(file: Any) -> Contents:
 
 def native_attributes(value: object) -> Contents:
     """What a run can change of an object besides its contents. It is no part of an environment's task."""
-    names = (name for kind, names in _NATIVE.items() if issubclass(type(value), loaded_classes(kind)) for name in names)
+    names = (name for kind, names in _NATIVE.items() if is_instance(value, kind) for name in names)
     return {name: getattr(value, name) for name in names}
 
 
@@ -200,7 +200,7 @@ def _elements(value: Any) -> Contents:
         return {STATE: value.state, "<seed_seq>": value.seed_seq}
     if isinstance(value, np.random.SeedSequence):
         return {STATE: value.state}
-    if issubclass(type(value), (np.random.RandomState, *loaded_classes("torch.Generator"))):
+    if isinstance(value, np.random.RandomState) or is_instance(value, "torch.Generator"):
         return {STATE: value.get_state()}
     if isinstance(value, random.Random):
         return {STATE: value.getstate()}
@@ -333,7 +333,7 @@ def parts_of(value: Any) -> tuple[Any, ...]:
         return (value.func,)
     if isinstance(value, types.MappingProxyType):
         return tuple(gc.get_referents(value))
-    if isinstance(value, loaded_classes(JITTED)):
+    if is_instance(value, JITTED):
         return (value.py_func,)
     return value.__self__, value.__name__
 

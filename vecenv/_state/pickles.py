@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._modules import Owner, is_own, loaded_classes, owner_of
+from vecenv._modules import Owner, is_instance, is_own, owner_of
 from vecenv._renamed import Unpickler
 from vecenv._secrets import Secrets
 from vecenv._state import contents, sets
@@ -77,10 +77,10 @@ class _Pickler(cloudpickle.Pickler):
             return operator.mul, (value._type_, value._length_)
         if isinstance(value, np.ndarray) and is_own(kind) and not _has_own_pickle(kind):
             return np.ndarray.view, (np.array(value), kind), getattr(value, "__dict__", {}), None, None, fill
-        if isinstance(value, loaded_classes("pygame.Surface")):
+        if is_instance(value, "pygame.Surface"):
             pixels = sys.modules["pygame"].image.tostring(value, mode := "RGBA" if value.get_masks()[3] else "RGB")
             return surface_of, (zlib.compress(pixels, 1), value.get_size(), mode, value.get_colorkey())
-        if isinstance(value, loaded_classes("pygame.time.Clock")):
+        if is_instance(value, "pygame.time.Clock"):
             return new_clock, ()
         if contents.is_tensor(value) and (value.device.type != "cpu" or (value.is_leaf and value.grad is not None)):
             gradient = value.grad if value.is_leaf else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._modules import Owner, is_own, loaded_classes, module_of, owner_of, package_of
+from vecenv._modules import Owner, is_instance, is_own, module_of, owner_of, package_of
 from vecenv._state import contents
 from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import CONTAINERS, PLAIN, Kind, kind_of
@@ -48,8 +48,7 @@ def _unpacked(path: str, value: object) -> Iterator[tuple[str, Any]]:
 
 def _may_have_own_attributes(kind: type) -> bool:
     """As the members of the user's enum do, or instances of the user's subclass of `str`."""
-    is_users = is_own(kind) and not issubclass(kind, type)
-    return kind is functools.partial or (is_users and kind.__dictoffset__ != 0)
+    return kind is functools.partial or (kind.__dictoffset__ != 0 and is_own(kind) and not issubclass(kind, type))
 
 
 def arrays_in(opaque: object) -> list[np.ndarray]:
@@ -83,7 +82,7 @@ def is_library_object(value: object) -> bool:
     is_plain = package_of(module_of(kind)) in ("builtins", "numpy", "functools") or kind in CONTAINERS
     if is_plain or owner_of(kind) in (Owner.USER, Owner.VECENV, Owner.SB3) or isinstance(value, type):
         return False
-    return not (issubclass(kind, loaded_classes(*_HOLDERS)) or contents.is_tensor(value) or contents.is_mujoco(value))
+    return not (is_instance(value, *_HOLDERS) or contents.is_tensor(value) or contents.is_mujoco(value))
 
 
 def is_client(value: object) -> bool:
