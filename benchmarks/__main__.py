@@ -49,6 +49,7 @@ _SPEED = [
     fused.fused_start,
     networks.networks,
     networks.callbacks,
+    networks.own_environment,
     wide.wide,
     wide.wide_at_once,
     wide.products,

@@ -6,6 +6,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pandas
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
@@ -37,6 +38,27 @@ class TicTacToe(gym.Env):
                 return np.float32(self.board), float(player * won), True, False, {}
             action = free[int(self.np_random.random() * len(free))]
         return np.float32(self.board), 0.0, False, False, {}
+
+
+class Trading(gym.Env):
+    """Buys, holds or sells, on a window of a table of pandas, as many of users' own environments do."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (41,)), gym.spaces.Discrete(3)
+
+    def __init__(self):
+        self.table = pandas.DataFrame(np.random.default_rng(0).normal(size=(1000, 4)), columns=[*"abcd"])
+
+    def observe(self):
+        return np.append(self.table.iloc[self.day - 10 : self.day].to_numpy(), self.position).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day, self.position = 10, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.position, self.day = int(action) - 1, self.day + 1
+        return self.observe(), self.position * self.table.loc[self.day, "a"], self.day == 999, False, {}
 
 
 class TwoLayers(BaseFeaturesExtractor):
@@ -88,7 +110,7 @@ def _timed(report, script, contenders):
     with ExitStack() as stack:
         runs = {}
         for name, (library, callback) in contenders.items():
-            backend = "vecenv auto" if library == "fused" else "SB3 DummyVecEnv"
+            backend = "vecenv auto" if library in ("vecenv", "fused") else "SB3 DummyVecEnv"
             runs[name] = partial(
                 _seconds, script, library, stack.enter_context(closing(script.backend(backend))), callback
             )
@@ -118,3 +140,15 @@ def callbacks(report):
         report.table(f"{title}, and a callback", "s", times)
         share = ratio(times["SB3, with it"], times["fused, with it"]) / ratio(times["SB3"], times["fused"])
         report.target(f"{title}: the share of the gain that is left", share, 0.75)
+
+
+def own_environment(report):
+    """PPO with its defaults on a trading environment in pandas, without a callback and with one."""
+    libraries = "SB3", "vecenv", "fused"
+    contenders = {name: (name, None) for name in libraries}
+    contenders |= {f"{name}, with a callback": (name, LogRewards) for name in libraries}
+    times = _timed(report, Script("PPO", Trading, 1, 4096, None, None), contenders)
+    report.table("PPO, an own environment", "s", times)
+    for name in (name for name in contenders if not name.startswith("SB3")):
+        stock = times["SB3, with a callback" if contenders[name][1] else "SB3"]
+        report.target(f"stock's time / {name}", ratio(stock, times[name]), 1)
