@@ -183,6 +183,8 @@ def fill(target: object, held: contents.Contents) -> None:
 
 def dumps(value: object, path_of: Callable[[object], str | None], secrets: Secrets, memory: Memory) -> bytes:
     _Pickler(file := io.BytesIO(), path_of, secrets, memory).dump(value)
+    if memory.has_merged:
+        _Pickler(file := io.BytesIO(), path_of, secrets, memory).dump(value)
     return file.getvalue()
 
 

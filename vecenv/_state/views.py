@@ -4,7 +4,7 @@ import bisect
 import ctypes
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,8 +43,10 @@ def blocks_of(built: Iterable[object]) -> list[Block]:
 class Memory:
     """Serves one pickle, and adds the blocks that it meets to those that were `built`."""
 
-    def __init__(self, built: Iterable[Block]) -> None:
-        self._blocks = list(built)
+    def __init__(self, built: Sequence[Block]) -> None:
+        self._blocks, self._built = list(built), {id(each): each for each in built}
+        #: Whether a block that was met later had an earlier one inside it, so that the pickle must be made again.
+        self.has_merged = False
 
     def as_view(self, value: Any) -> Reduced | None:
         """Return how to rebuild `value` on another object's memory, or None if it is to be pickled as usual."""
@@ -52,11 +54,7 @@ class Memory:
             return getattr, tuple(value)
         if type(value) is np.void and not value.dtype.hasobject:  # a row of a table of records
             return operator.getitem, (np.asarray(value), ())
-        if not _may_be_view(value) or (extent := _extent(value))[0] == extent[1]:
-            return None
-        if not (block := self._block_around(*extent)) and (whole := _whole_of(value)) is not None:
-            block = self._add(whole)
-        if not block or block.owner is value:
+        if not (_may_be_view(value) and (block := self._block_of(value))) or block.owner is value:
             return None
         offset = _first_address(value) - block.start
         if isinstance(value, np.ndarray):
@@ -65,17 +63,32 @@ class Memory:
             return tensor_view_of, (block.owner, tuple(value.shape), value.dtype, offset, value.stride())
         return c_view_of, (block.owner, type(value), offset)
 
-    def _block_around(self, start: int, end: int) -> Block | None:
-        before = bisect.bisect(self._blocks, start, key=lambda block: block.start)
-        return self._blocks[before - 1] if before and end <= self._blocks[before - 1].end else None
-
-    def _add(self, whole: object) -> Block:
-        block = Block(*_extent(whole), whole, whole)
-        place = bisect.bisect(self._blocks, block.start, key=lambda each: each.end)
-        if place < len(self._blocks) and self._blocks[place].start < block.end:
+    def _block_of(self, value: object) -> Block | None:
+        start, end = _extent(value)
+        overlapped = self._blocks[self._places_of(start, end)] if start < end else []
+        if len(overlapped) == 1 and overlapped[0].start <= start and end <= overlapped[0].end:
+            return overlapped[0]
+        for whole in (_whole_of(value), value) if start < end else ():
+            if _is_one_block(whole) and (block := self._add(whole)):
+                return block
+        if overlapped:
             raise ValueError("it shares only a part of its memory with another array")
-        self._blocks.insert(place, block)
+        return None
+
+    def _add(self, whole: object) -> Block | None:
+        """It takes the place of new blocks that lie inside it. None if it overlaps any other."""
+        block = Block(*_extent(whole), whole, whole)
+        overlapped = self._blocks[places := self._places_of(block.start, block.end)]
+        if any(each.start < block.start or each.end > block.end or id(each) in self._built for each in overlapped):
+            return None
+        self._blocks[places] = [block]
+        self.has_merged |= bool(overlapped)
         return block
+
+    def _places_of(self, start: int, end: int) -> slice:
+        """Of the blocks that have any of these addresses."""
+        first = bisect.bisect(self._blocks, start, key=lambda each: each.end)
+        return slice(first, bisect.bisect_left(self._blocks, end, key=lambda each: each.start))
 
 
 def _may_be_view(value: Any) -> bool:
@@ -106,7 +119,7 @@ def _wholes_in(built: object) -> Iterable[tuple[object, object]]:
 
 
 def _whole_of(value: Any) -> object:
-    """Return an object without gaps that has the memory of `value` and of its other views, if there is one."""
+    """Return an object that has the memory of `value` and of its other views, without gaps if that can be."""
     if not (contents.is_tensor(value) or isinstance(value, np.ndarray)):
         return _bytes_of(value)
     if contents.is_tensor(value):
@@ -115,10 +128,10 @@ def _whole_of(value: Any) -> object:
         return value.new_empty(0, dtype=sys.modules["torch"].uint8).set_(value.untyped_storage())
     whole = base = value
     while (base := getattr(base, "base", None)) is not None:  # `as_strided` puts an object of its own in between
+        if contents.is_tensor(base):
+            return _whole_of(base)
         whole = base if type(base) is np.ndarray and not base.dtype.hasobject else whole
-    if _is_one_block(whole):
-        return whole
-    return flat if _extent(flat := whole.ravel("K")) == _extent(whole) else None
+    return flat if not whole.flags.forc and _extent(flat := whole.ravel("K")) == _extent(whole) else whole
 
 
 def _first_address(value: Any) -> int:

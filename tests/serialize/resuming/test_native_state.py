@@ -7,9 +7,10 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 from stable_baselines3.common.callbacks import BaseCallback
 
+import vecenv
 from tests.conftest import linux_only
 from tests.oracle import assert_same, weights_of
-from tests.serialize.resuming.scripts import KillAt, Killed
+from tests.serialize.resuming.scripts import KillAt, Killed, stop_and_go
 from tests.serialize.resuming.test_projects import check_project
 from tests.serialize.resuming.test_whole_state import a2c
 from vecenv.serialize import resumable_learn
@@ -19,6 +20,7 @@ KINDS = {
     "array on a tensor": ("", "a = torch.zeros(3); b = a.numpy()", "b[0] += 1", "a[0].item()"),
     "slice of a tensor": ("", "a = torch.zeros(3, 2); b = a[1:, 1]", "b[1] += 1", "a[2, 1].item()"),
     "tensor on an array": ("a = np.zeros(3)", "b = torch.from_numpy(a)[1:]", "a[1] += 1", "b[0].item()"),
+    "row before its table": ("", "b = torch.from_numpy((c := np.zeros((2, 2)))[1]); a = c", "a[1] += 1", "b[0].item()"),
     "array on bytes": ("a = bytearray(8)", "b = np.frombuffer(a, 'u1')", "b[0] += 1", "a[0]"),
     "window": ("a = np.zeros(5)", "b = np.lib.stride_tricks.sliding_window_view(a, 2)", "a[1] += 1", "b[0, 1]"),
     "reversed": ("", "a = np.zeros(5); b = a[::-2]", "a[2] += 1", "b[1]"),
@@ -121,3 +123,28 @@ def test_another_optimizer_is_refused_by_name(change, tmp_path):
         resumable_learn(a2c(CartPoleEnv), 60, tmp_path, callback=callback)
     model = resumable_learn(a2c(CartPoleEnv), 60, tmp_path, callback=callback, ignore=["model.policy.optimizer"])
     assert model.num_timesteps == 60
+
+
+class Hoarding(BaseCallback):
+    """Keeps what it is shown, which in a fused run are views of larger arrays."""
+
+    def _on_step(self):
+        names = "values", "log_probs", "obs_tensor", "actions", "clipped_actions", "new_obs", "rewards"
+        self.kept = [*getattr(self, "kept", []), *map(self.locals.get, names)][-70:]
+        self.weights = self.model.policy.state_dict()
+        self.gradients = [each.grad for each in self.model.policy.parameters()]
+        return True
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["A2C", "SAC"])
+def test_a_callback_may_keep_views_of_a_fused_run(name, tmp_path):
+    pytest.importorskip("numba")
+
+    def make():
+        settings = {"learning_starts": 10, "batch_size": 8} if name == "SAC" else {}
+        kind = getattr(vecenv, name)
+        return kind("MlpPolicy", "Pendulum-v1", seed=0, fused=True, policy_kwargs={"net_arch": [8]}, **settings)
+
+    resumed = stop_and_go(make, 90, tmp_path, [50], lambda _: [Hoarding()])
+    assert_same(weights_of(resumed), weights_of(make().learn(90, Hoarding())))

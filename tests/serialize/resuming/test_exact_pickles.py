@@ -1,10 +1,13 @@
-"""A saved set goes on in the order of the one that was never saved."""
+"""What Python's own pickles forget: the order of a set, and the memory that arrays and tensors share."""
 
 import gc
 import weakref
+from random import Random
 
+import numpy as np
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from vecenv._secrets import Secrets
@@ -58,3 +61,26 @@ def test_members_with_other_hashes_are_kept_and_released():
     target.clear()
     gc.collect()
     assert alive() is None
+
+
+VIEWS = {
+    "row": lambda each: each[-1:],
+    "every other": lambda each: each[::2],
+    "columns": lambda each: each[..., :2],
+    "transposed": lambda each: each.swapaxes(0, -1),
+    "other library": lambda each: each.numpy() if isinstance(each, torch.Tensor) else torch.from_numpy(each),
+}
+
+
+@given(st.sampled_from([np.ones, torch.ones]), st.lists(st.sampled_from(list(VIEWS)), max_size=4), st.randoms())
+@example(np.ones, ["other library", "every other", "other library", "row"], Random(3))
+def test_saved_views_share_their_memory(make, steps, random):
+    views = [make((4, 3, 5)) + 0]
+    for name in steps:
+        views.append(VIEWS[name](random.choice(views)))
+    random.shuffle(views)
+    copies = saved(views)
+    for number, (view, copy) in enumerate(zip(views, copies), 1):
+        view += number
+        copy += number
+    assert [(type(each), each.tolist()) for each in copies] == [(type(each), each.tolist()) for each in views]
