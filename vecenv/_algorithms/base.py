@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecenv._algorithms.collection.lazy_locals import give_lazy_locals
 from vecenv._algorithms.fast_paths import ATTRIBUTE, FastPaths, fast_paths_of, require_fused_extra
 from vecenv._algorithms.lean.policy import Predict, RecurrentState
-from vecenv._algorithms.methods import FastMethod, HasFastMethods, put_on_mixin, show_stock_signature
+from vecenv._algorithms.methods import Before, HasFastMethods, put_fast_methods, show_stock_signature
 from vecenv._algorithms.paths_taken import report_at_the_end
 from vecenv._algorithms.spaces import check_spaces, keep_fractions
 from vecenv._backends.dummy_vec_env import DummyVecEnv
@@ -187,7 +187,7 @@ def predict(
 class LeanAlgorithm(HasFastMethods, BaseAlgorithm):
     """Runs the `train()` of the class that follows it, with cheaper policies and optimizers beneath it."""
 
-    _FAST_METHODS: ClassVar[list[FastMethod]] = [
+    _FAST_METHODS: ClassVar[list[Before]] = [
         __init__, _setup_model, load, _wrap_env, learn, _setup_learn, _excluded_save_params, _init_callback,
         train, predict,
     ]  # fmt: skip
@@ -202,7 +202,7 @@ class LeanAlgorithm(HasFastMethods, BaseAlgorithm):
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if "_FAST_METHODS" in vars(cls):
-            return put_on_mixin(cls, cls._FAST_METHODS)
+            return put_fast_methods(cls, cls._FAST_METHODS)
         show_stock_signature(cls, "learn")
         show_stock_signature(cls, "predict")
         show_stock_signature(
@@ -214,4 +214,4 @@ class LeanAlgorithm(HasFastMethods, BaseAlgorithm):
         return fast_paths_of(self)
 
 
-put_on_mixin(LeanAlgorithm, LeanAlgorithm._FAST_METHODS)
+put_fast_methods(LeanAlgorithm, LeanAlgorithm._FAST_METHODS)

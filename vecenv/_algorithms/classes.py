@@ -7,7 +7,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from vecenv._algorithms.base import LeanAlgorithm
-from vecenv._algorithms.methods import put_on_stock_class
+from vecenv._algorithms.methods import put_fast_methods
 from vecenv._algorithms.off_policy import LeanOffPolicy
 from vecenv._algorithms.on_policy import LeanOnPolicyMixin
 from vecenv._algorithms.table import ALGORITHMS, rows_of
@@ -66,6 +66,6 @@ def speed_up_stock_class(name: str) -> None:
     functions = [*LeanAlgorithm._FAST_METHODS, *mixin_for(stock)._FAST_METHODS]
     if len(rows_of(stock)) > 1:  # it inherits them, but its constructor must take `fused`
         functions = [each for each in functions if each.__name__ == "__init__"]
-    put_on_stock_class(stock, functions)
+    put_fast_methods(stock, functions)
     for attribute in ("fused", "_fast"):
         setattr(stock, attribute, vars(LeanAlgorithm)[attribute])

@@ -16,7 +16,7 @@ from vecenv._algorithms.fast_paths import FastPaths, fast_paths_of
 from vecenv._algorithms.frame_buffer import FrameStackReplayBuffer, advice_on_memory
 from vecenv._algorithms.lean import buffers
 from vecenv._algorithms.lean.view import View
-from vecenv._algorithms.methods import FastMethod, following_method
+from vecenv._algorithms.methods import Before, following_method
 from vecenv._data.types import Info, Observations
 from vecenv._errors import warn
 from vecenv._gate.releases import check_function
@@ -95,4 +95,4 @@ def _stores_plainly(model: OffPolicyAlgorithm, fast: FastPaths, stock: Callable[
 class LeanOffPolicy(LeanAlgorithm, OffPolicyAlgorithm):
     """Comes before an off-policy algorithm among the bases of a class."""
 
-    _FAST_METHODS: ClassVar[list[FastMethod]] = [_setup_model, collect_rollouts, _store_transition]
+    _FAST_METHODS: ClassVar[list[Before]] = [_setup_model, collect_rollouts, _store_transition]

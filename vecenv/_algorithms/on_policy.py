@@ -14,7 +14,7 @@ from vecenv._algorithms.collection.chooser import LeanChooser, Rollout
 from vecenv._algorithms.collection.lockstep import Lockstep
 from vecenv._algorithms.collection.rollout_loop import collect
 from vecenv._algorithms.fast_paths import fast_paths_of
-from vecenv._algorithms.methods import FastMethod
+from vecenv._algorithms.methods import Before
 from vecenv._gate.admission import report
 
 
@@ -56,4 +56,4 @@ class LeanOnPolicyMixin(LeanAlgorithm, OnPolicyAlgorithm):
     One that has a loop of its own keeps that.
     """
 
-    _FAST_METHODS: ClassVar[list[FastMethod]] = [collect_rollouts]
+    _FAST_METHODS: ClassVar[list[Before]] = [collect_rollouts]

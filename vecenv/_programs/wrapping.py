@@ -1,4 +1,4 @@
-"""Puts a function around a method of the algorithms, for what only a whole program chooses."""
+"""Stands before the algorithms' methods for what only a whole program chooses: resuming, and a sweep's records."""
 
 import functools
 import inspect
@@ -10,12 +10,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from vecenv._algorithms.methods import BoundMethod, put_before
 from vecenv._algorithms.table import ALGORITHMS
-from vecenv._gate.checking import CHECKING
 
 #: It gets the object, the method bound to that, and the caller's arguments by their names.
 Around = Callable[..., object]
-_wrapped: set[tuple[type, str, Around]] = set()
+_UNDER_WAY: ContextVar[tuple[Around, ...]] = ContextVar("under way", default=())
 
 
 def algorithm_classes() -> Iterator[type]:
@@ -25,27 +25,21 @@ def algorithm_classes() -> Iterator[type]:
 
 
 @functools.cache
-def _is_inside(around: Around) -> ContextVar[bool]:
-    return ContextVar(around.__name__, default=False)
-
-
-def wrap(kind: type, name: str, around: Around) -> None:
-    """Do so once, if `kind` defines the method. Of nested calls, only the outermost goes through `around`."""
+def before_outermost_call(kind: type, name: str, around: Around) -> None:
+    """If `kind` defines the method. Its `super()` calls do not go through `around` again. A second request is void."""
     own = vars(kind).get(name)
-    if (kind, name, around) in _wrapped or not inspect.isfunction(own) or getattr(own, "__isabstractmethod__", False):
+    if not inspect.isfunction(own) or getattr(own, "__isabstractmethod__", False):
         return
-    _wrapped.add((kind, name, around))
-    is_inside, parameters = _is_inside(around), list(inspect.signature(own).parameters)[1:]
+    parameters = list(inspect.signature(own).parameters)[1:]
 
-    @functools.wraps(own)
-    def method(self: object, /, *args: object, **kwargs: object) -> object:
+    def before(self: object, following: BoundMethod, /, *args: object, **kwargs: object) -> object:
         is_valid = len(args) <= len(parameters) and kwargs.keys().isdisjoint(parameters[: len(args)])
-        if is_inside.get() or CHECKING.get() or not is_valid:
-            return own(self, *args, **kwargs)
-        token = is_inside.set(True)
+        if around in _UNDER_WAY.get() or not is_valid:
+            return following(*args, **kwargs)
+        token = _UNDER_WAY.set((*_UNDER_WAY.get(), around))
         try:
-            return around(self, own.__get__(self), dict(zip(parameters, args)) | kwargs)
+            return around(self, following, dict(zip(parameters, args)) | kwargs)
         finally:
-            is_inside.reset(token)
+            _UNDER_WAY.reset(token)
 
-    setattr(kind, name, method)
+    put_before(kind, name, before)

@@ -1,21 +1,19 @@
 """Puts a run's seed and settings in the place of those that the script gives its algorithms."""
 
-import functools
 import inspect
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecenv._algorithms.methods import BoundMethod, put_before
 from vecenv._algorithms.table import ALGORITHMS
 from vecenv._code.modules import Owner, owner_of
 from vecenv._engine.restarts import seed_for_life
-from vecenv._gate.checking import CHECKING
 from vecenv._programs.sweep.records import Assignment
 from vecenv._programs.sweep.settings import value_of
-from vecenv._programs.wrapping import algorithm_classes, wrap
+from vecenv._programs.wrapping import algorithm_classes, before_outermost_call
 from vecenv._state.tasks import arguments_of
 
 
@@ -46,21 +44,14 @@ class Arguments:
         self._seeds: dict[object, int | None] = {}
         self._wrapped: set[type] = set()
         self._is_loading = False
-        load: Callable[..., BaseAlgorithm] = vars(BaseAlgorithm)["load"].__func__
-        BaseAlgorithm.load = classmethod(functools.wraps(load)(lambda *args, **kw: self._load(load, args, kw)))  # type: ignore[assignment]
-
-        def init_subclass(kind: type[BaseAlgorithm], /, **kwargs: object) -> None:
-            super(BaseAlgorithm, kind).__init_subclass__(**kwargs)
-            if owner_of(kind) not in (Owner.SB3, Owner.VECENV):
-                self._wrap_constructor(kind)
-
-        BaseAlgorithm.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
-        wrap(BaseAlgorithm, "set_random_seed", self._set_random_seed)
+        put_before(BaseAlgorithm, "load", self._load)
+        put_before(BaseAlgorithm, "__init_subclass__", self._init_subclass)
+        put_before(BaseAlgorithm, "set_random_seed", self._set_random_seed)
 
     def wrap_what_is_new(self) -> None:
         for kind in algorithm_classes():
-            wrap(kind, "_setup_model", self._setup_model)
-            if kind not in self._wrapped and kind.__name__ in ALGORITHMS:
+            before_outermost_call(kind, "_setup_model", self._setup_model)
+            if kind.__name__ in ALGORITHMS:
                 self._wrap_constructor(kind)
 
     def of_script(self, model: BaseAlgorithm) -> dict[str, object]:
@@ -98,29 +89,33 @@ class Arguments:
         key = (len(self._seeds), 1) if of_script is None else (int(of_script), 0)
         return self._seeds.setdefault(key, seed_for_life(self._run.seed, *key) if self._seeds else self._run.seed)
 
+    def _init_subclass(self, kind: type, stock: BoundMethod, /, **kwargs: object) -> None:
+        stock(**kwargs)
+        if owner_of(kind) not in (Owner.SB3, Owner.VECENV):
+            self._wrap_constructor(kind)
+
     def _wrap_constructor(self, kind: type) -> None:
-        self._wrapped.add(kind)
-        if not inspect.isfunction(own := vars(kind).get("__init__")):
-            return
-        parameters = inspect.signature(own).parameters
-        positions = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+        if kind not in self._wrapped and inspect.isfunction(vars(kind).get("__init__")):
+            self._wrapped.add(kind)
+            put_before(kind, "__init__", self._construct)
 
-        @functools.wraps(own)
-        def __init__(model: BaseAlgorithm, /, *args: object, **kwargs: object) -> None:
-            if CHECKING.get() or self._is_loading:
-                return own(model, *args, **kwargs)
-            given, replaced = [*args], self._models.setdefault(model, _Replaced())
-            for name in (name for name in self._names if name in parameters and name not in replaced.of_script):
-                if name in positions[: len(given)]:
-                    given[positions.index(name)] = self._value_for(model, name, given[positions.index(name)])
-                else:
-                    default = parameters[name].default
-                    default = None if default is inspect.Parameter.empty else default
-                    kwargs[name] = self._value_for(model, name, kwargs.get(name, default))
-            own(model, *given, **kwargs)
-            self._finish(model)
-
-        kind.__init__ = __init__  # type: ignore[misc]
+    def _construct(self, model: BaseAlgorithm, stock: BoundMethod, /, *args: object, **kwargs: object) -> None:
+        if self._is_loading:
+            return stock(*args, **kwargs)
+        parameters, given = inspect.signature(stock).parameters, list(args)
+        positions = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        replaced = self._models.setdefault(model, _Replaced())
+        for name in self._names:
+            if name not in parameters or name in replaced.of_script:
+                continue
+            if name in positions[: len(given)]:
+                given[positions.index(name)] = self._value_for(model, name, given[positions.index(name)])
+            else:
+                default = parameters[name].default
+                default = None if default is inspect.Parameter.empty else default
+                kwargs[name] = self._value_for(model, name, kwargs.get(name, default))
+        stock(*given, **kwargs)
+        self._finish(model)
 
     def _finish(self, model: BaseAlgorithm) -> None:
         self.note_attributes(model)
@@ -128,14 +123,14 @@ class Arguments:
         if normalizer and "gamma" in of_script and normalizer.gamma == of_script["gamma"]:
             normalizer.gamma = vars(model)["gamma"]
 
-    def _load(self, load: Callable[..., BaseAlgorithm], args: tuple, kwargs: dict) -> BaseAlgorithm:
+    def _load(self, _: type, stock: BoundMethod, /, *args: object, **kwargs: object) -> BaseAlgorithm:
         self._is_loading = True
         try:
-            return load(*args, **kwargs)
+            return stock(*args, **kwargs)
         finally:
             self._is_loading = False
 
-    def _setup_model(self, model: BaseAlgorithm, stock: Callable[[], None], _: object) -> None:
+    def _setup_model(self, model: BaseAlgorithm, stock: BoundMethod, _: object) -> None:
         """`load` has just written the archive's settings over the constructor's."""
         if self._is_loading:
             replaced = self._models[model] = _Replaced()
@@ -147,8 +142,8 @@ class Arguments:
         stock()
         self._finish(model)
 
-    def _set_random_seed(self, model: BaseAlgorithm, stock: Callable[..., None], arguments: dict[str, object]) -> None:
+    def _set_random_seed(self, model: BaseAlgorithm, stock: BoundMethod, seed: int | None = None) -> None:
         replaced = self._models.get(model)
-        if replaced and arguments.get("seed") not in (None, vars(model).get("seed")):
+        if replaced and seed not in (None, vars(model).get("seed")):
             replaced.is_reseeded = True
-        stock(**arguments)
+        stock(seed)

@@ -13,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.logger import Logger
 
+from vecenv._algorithms.methods import BoundMethod, put_before
 from vecenv._backends.backend import Backend
 from vecenv._backends.chain import chain
 from vecenv._choices import PROGRAM
@@ -25,7 +26,7 @@ from vecenv._programs.sweep import records
 from vecenv._programs.sweep.arguments import Arguments
 from vecenv._programs.sweep.episodes import Episodes
 from vecenv._programs.sweep.scoring import score
-from vecenv._programs.wrapping import algorithm_classes, wrap
+from vecenv._programs.wrapping import algorithm_classes, before_outermost_call
 from vecenv.serialize._checkpoint.environments import description_of
 from vecenv.serialize._checkpoint.folder import MANIFEST, RUNNING, remove_folder
 from vecenv.serialize._checkpoint.saving import save_stable_model
@@ -60,13 +61,13 @@ class Run:
         if assignment.seed is not None:
             seed_global_generators(assignment.seed)  # for what the script draws before it builds its model
         atexit.register(self._end)
-        wrap(Backend, "close", self._close)
-        wrap(Logger, "dump", self._dump)
+        put_before(Backend, "close", self._close)
+        put_before(Logger, "dump", self._dump)
 
     def wrap_what_is_new(self) -> None:
         self._arguments.wrap_what_is_new()
         for kind in algorithm_classes():
-            wrap(kind, "learn", self._learn)
+            before_outermost_call(kind, "learn", self._learn)
 
     def _series_of(self, model: BaseAlgorithm) -> _Series:
         found = [each for each in self._series if each.model() is model]
@@ -85,7 +86,7 @@ class Run:
         found[0].model = (lambda: model) if self._assignment.n_episodes else weakref.ref(model)
         return found[0]
 
-    def _learn(self, model: BaseAlgorithm, stock: Callable[..., object], arguments: dict[str, object]) -> object:
+    def _learn(self, model: BaseAlgorithm, stock: BoundMethod, arguments: dict[str, object]) -> object:
         if os.getpid() != self._process or not model.env:
             return stock(**arguments)
         if fault := self._arguments.fault_of(model):
@@ -111,14 +112,14 @@ class Run:
         self._is_saved = bool(launching.launch and launching.launch.is_saving and not RUNNING)
         return result
 
-    def _dump(self, logger: Logger, stock: Callable[..., None], arguments: dict[str, object]) -> None:
+    def _dump(self, logger: Logger, stock: BoundMethod, step: int = 0) -> None:
         for series in (*(self._latest or ())[:1], *self._series) if os.getpid() == self._process else ():
             if (model := series.model()) and vars(model).get("_logger") is logger:
                 series.episodes.write_metrics(model)
                 break
-        stock(**arguments)
+        stock(step)
 
-    def _close(self, backend: Backend, stock: Callable[[], None], _: object) -> None:
+    def _close(self, backend: Backend, stock: BoundMethod) -> None:
         """A score may need the environments of training."""
         for series in self._series if os.getpid() == self._process else ():
             if (model := series.model()) and chain(model.env)[:1] == [backend]:
