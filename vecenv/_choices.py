@@ -1,6 +1,7 @@
 """What has been chosen for the whole program, for the parts of vecenv that act on it."""
 
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,3 +36,9 @@ def how_to_ignore(names: list[str]) -> str:
     if PROGRAM.is_resumed_by_command:
         return " ".join(f"--ignore {shlex.quote(name)}" for name in names)
     return f"ignore={names}"
+
+
+def checked_names(ignore: Collection[str]) -> list[str]:
+    if isinstance(ignore, str) or not all(isinstance(name, str) for name in ignore):
+        raise TypeError(f'ignore is a list of names, such as ["Task.port"], not {ignore!r}.')
+    return list(ignore)

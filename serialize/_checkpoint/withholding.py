@@ -8,7 +8,7 @@ from typing import Any
 from vecenv._code.modules import Owner, owner_of
 from vecenv._engine.compatibility import is_known_task
 from vecenv._engine.description import NOT_PLAIN, Description, arguments_from, plain_arguments
-from vecenv._state.tasks import is_name
+from vecenv._state.reach import is_name
 from vecenv.serialize._checkpoint.withheld import salted_digest
 
 

@@ -111,9 +111,11 @@ def pending_values(logger: sb3.Logger) -> dict[tuple[str, str], tuple[Any, ...]]
 def restore_pending(logger: sb3.Logger, extras: Mapping[Any, Any]) -> None:
     for table in (logger.name_to_value, logger.name_to_count, logger.name_to_excluded):
         table.clear()
-    for (_, key), (value, count, excluded) in ((k, v) for k, v in extras.items() if k[0] == "pending"):
-        logger.name_to_value[key], logger.name_to_excluded[key] = value, excluded
-        logger.name_to_count.update({} if count is None else {key: count})
+    for key, pending in extras.items():
+        if key[0] == "pending":
+            logger.name_to_value[key[1]], count, logger.name_to_excluded[key[1]] = pending
+            if count is not None:
+                logger.name_to_count[key[1]] = count
 
 
 def tensorboard_folder(model: BaseAlgorithm) -> str | None:
@@ -126,7 +128,7 @@ def in_saved_folder(model: Any, name: str | None, step: int) -> Iterator[None]:
     """Have TensorBoard go on in the run's own folder, and drop what it shows beyond `step`."""
     made_here = bool(name and model.tensorboard_log and not model._custom_logger)
     if made_here:
-        formats = ["stdout"] * (model.verbose >= 1) + ["tensorboard"]
+        formats = ["stdout", "tensorboard"] if model.verbose >= 1 else ["tensorboard"]
         model.set_logger(sb3.configure(os.path.join(model.tensorboard_log, str(name)), formats))
     for output in model.logger.output_formats if model._custom_logger else ():
         if type(output) is sb3.TensorBoardOutputFormat:

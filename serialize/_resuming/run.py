@@ -1,46 +1,33 @@
-"""`resumable_learn`: whether a run starts, goes on, is finished or is refused."""
+"""`resumable_learn`: a program of one call of `learn`, whose `total_timesteps` counts the whole run."""
 
-import inspect
 import math
 import os
 import weakref
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import get_latest_run_id
 
 from vecenv._backends.chain import chain
 from vecenv._backends.make_vec_env import RECIPE, KeptRecipe
-from vecenv._choices import PROGRAM
-from vecenv._data.members import by_class_name
+from vecenv._choices import PROGRAM, checked_names
 from vecenv._data.types import PathLike
 from vecenv._files.reading import as_path
-from vecenv._gate.read_only import callbacks_in
+from vecenv._gate.read_only import ignores_steps
 from vecenv._state.locking import locked
 from vecenv.serialize._checkpoint import folder as files
 from vecenv.serialize._checkpoint.layers import IgnoredLayer
 from vecenv.serialize._play.loading import LOADED
+from vecenv.serialize._resuming.call import Call
 from vecenv.serialize._resuming.logs import in_saved_folder
-from vecenv.serialize._resuming.same_call import (
-    ENV_SEEDS,
-    INITIAL_WEIGHTS,
-    Settings,
-    refusal,
-    settings_of,
-    to_save,
-    weights_sample,
-)
-from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback, as_callback, read_progress
-from vecenv.serialize._resuming.sigterm import catching_sigterm
+from vecenv.serialize._resuming.same_call import ENV_SEEDS, Start, refusal, start_of
+from vecenv.serialize._resuming.saved_call import read_progress
 
 _Model = TypeVar("_Model", bound=BaseAlgorithm)
-#: For each model trained here: the folder of its latest run, its salt, and its settings and weights before that run.
-_TRAINED: weakref.WeakKeyDictionary[BaseAlgorithm, tuple[Path, bytes, Settings, np.ndarray | None]] = (
-    weakref.WeakKeyDictionary()
-)
+#: For each model trained here: the folder of its latest run, and how the model was before that run.
+_TRAINED: weakref.WeakKeyDictionary[BaseAlgorithm, tuple[Path, Start]] = weakref.WeakKeyDictionary()
 
 
 def resumable_learn(
@@ -79,95 +66,83 @@ def resumable_learn(
         raise TypeError(f"resumable_learn(model, ...) needs an SB3 model that has an environment, not {model!r}.")
     if save_freq is not None and save_freq < 1:
         raise ValueError(f"save_freq must be at least 1, not {save_freq}.")
-    if isinstance(ignore, str) or not all(isinstance(name, str) for name in ignore):
-        raise TypeError(f'ignore is a list of names, such as ["Task.port"], not {ignore!r}.')
-    ignore = [*ignore, *PROGRAM.ignore]
-    given = as_callback(learn_kwargs.pop("callback", None))
-    folder, callbacks = as_path(run_dir).absolute(), callbacks_in(given)
-    saver = SaveAndRestoreCallback(model, folder, callbacks, save_freq, ignore_layers, record_kwargs)
-    earlier_folder, salt, settings, sample = _TRAINED.get(model, (None, b"", {}, None))
-    again = earlier_folder == folder.resolve()
-    with saver.stack as stack:
-        stack.enter_context(locked(folder, ignore, saver.mend_logs))
-        files.RUNNING.add(resolved := folder.resolve())
-        stack.callback(files.RUNNING.discard, resolved)
-        if saved := read_progress(folder):
-            saver.restore_logs(saved)  # first, so that a refusal leaves them whole
-        if not again:
-            salt = (saved or {}).get("salt") or os.urandom(16)
-            settings = settings_of(model, by_class_name(callbacks), folder, salt)
-            if recipe := vars(chain(model.env)[0]).get(RECIPE, KeptRecipe()).recipe:
-                settings[ENV_SEEDS] = [repr(recipe.seed)]
-            # Without a seed, each launch draws other first weights.
-            is_loaded = model.num_timesteps and model._last_obs is None
-            sample = weights_sample(model) if model.seed is not None or is_loaded else None
-        files.finish_save(folder)
-        first_step, total = _span(model, total_timesteps, learn_kwargs.pop("reset_num_timesteps", None), saved, again)
-        if saved and total < _total_of(saved):
-            change = f"total_timesteps was {_total_of(saved):.0f} and is now {total}, and can only be raised"
-            raise refusal(folder, [change])
-        saver.facts = {"settings": to_save(settings), "salt": salt, "first_step": first_step, "total_timesteps": total}
-        saver.facts[INITIAL_WEIGHTS] = saved.get(INITIAL_WEIGHTS) if saved else sample
-        saver.watch_state(ignore, salt)
-        done = _steps_done(saved) if saved else 0
-        finished = saved and saved["finished"] and (total <= max(done, _total_of(saved)) or saved.get("stopped"))
-        if saved:
-            saver.check_same_call(saved, settings, sample, bool(finished))
-        if saved and finished:
-            _TRAINED[model] = folder.resolve(), salt, settings, sample
-            saver.restore_finished(saved)
-            return model
-        saver.check_saving()
-        if saved:
-            saver.pending, model.num_timesteps, model._last_obs = saved, first_step, None
-            stack.enter_context(
-                in_saved_folder(model, saved.get("tensorboard") or _latest_folder(model, learn_kwargs), done)
-            )
-        stack.enter_context(catching_sigterm(saver))
-        _TRAINED[model] = folder.resolve(), salt, settings, sample
-        model.learn(
-            total - first_step, [saver, given] if given else saver, reset_num_timesteps=not first_step, **learn_kwargs
-        )
-        LOADED.discard(model)
-        saver.save_finished()
+    call = _OnlyCall(model, as_path(run_dir).absolute(), learn_kwargs.pop("callback", None))
+    call.save_freq, call.ignore_layers, call.record_kwargs = save_freq, ignore_layers, record_kwargs
+    with call.stack:
+        call.run(total_timesteps, [*checked_names(ignore), *PROGRAM.ignore], learn_kwargs)
     return model
 
 
-def _span(
-    model: BaseAlgorithm, total: float, reset: bool | None, saved: Progress | None, again: bool
-) -> tuple[int, int]:
-    """Return the step at which the run began or begins, and the one at which it ends."""
-    if saved:
-        first = saved.get("first_step", 0)
-    elif again and reset is None and model.num_timesteps:
-        raise ValueError(
-            f"This model was interrupted at step {model.num_timesteps:,}, before its first save. Build it anew to "
-            "start again, or pass reset_num_timesteps=False to go on from there."
-        )
-    else:
-        first = model.num_timesteps if reset is False or (reset is None and model in LOADED) else 0
-    if not 0 < total <= first:
-        return first, math.ceil(total)
-    if saved and first + math.ceil(total) == _total_of(saved):  # vecenv 0.1 took it for a number of further steps
-        return first, first + math.ceil(total)
-    raise ValueError(
-        f"The model has {first:,} steps already, and total_timesteps={total:,} counts the whole run. To train for that "
-        f"many more, pass {first + math.ceil(total)}."
-    )
+@ignores_steps
+class _OnlyCall(Call):
+    def run(self, total_timesteps: int, ignore: Collection[str], arguments: dict[str, Any]) -> None:
+        """:param arguments: the others of `learn`."""
+        model, folder, resolved = self._model, self._folder, self._folder.resolve()
+        self.stack.enter_context(locked(folder, ignore, self._mend_logs))
+        files.RUNNING.add(resolved)
+        self.stack.callback(files.RUNNING.discard, resolved)
+        self.open(folder, read_progress(folder))
+        saved, is_again = self.saved, model in _TRAINED and _TRAINED[model][0] == resolved
+        start = _TRAINED[model][1] if is_again else self._start()
+        files.finish_save(folder)
+        first_step = self._first_step(arguments.pop("reset_num_timesteps", None), is_again)
+        total = self._last_step(first_step, math.ceil(total_timesteps))
+        self.prepare(start, first_step, total, ignore)
+        if not self.is_over:
+            self.check_saving()
+        _TRAINED[model] = resolved, start
+        if saved and self.is_over:
+            saved.restore(self.state, with_envs=False)
+            model._last_obs = None  # so that a further learn() resets
+            return
+        if saved:
+            model.num_timesteps, model._last_obs = first_step, None
+            name, step = saved.tensorboard_folder(arguments), saved.progress["num_timesteps"]
+            self.stack.enter_context(in_saved_folder(model, name, step))
+        arguments["reset_num_timesteps"] = not first_step
+        self.train(lambda callback: model.learn(total - first_step, callback, **arguments))
 
+    def _mend_logs(self) -> None:
+        """This script has just emptied the logs of another process, which is running."""
+        with suppress(OSError, ValueError):
+            self.open(self._folder, read_progress(self._folder))
 
-def _steps_done(saved: Progress) -> int:
-    return saved.get("model", saved)["num_timesteps"]
+    def _start(self) -> Start:
+        model, salt = self._model, self.saved and self.saved.progress.get("salt")
+        start = start_of(model, self._callbacks, self._folder, salt or os.urandom(16))
+        if recipe := vars(chain(model.env)[0]).get(RECIPE, KeptRecipe()).recipe:
+            start.settings[ENV_SEEDS] = [repr(recipe.seed)]
+        is_loaded = model.num_timesteps and model._last_obs is None
+        # Without a seed, each launch draws other first weights.
+        return start if model.seed is not None or is_loaded else start._replace(weights=None)
 
+    def _first_step(self, reset: bool | None, is_again: bool) -> int:
+        model = self._model
+        if self.saved:
+            return self.saved.progress.get("first_step", 0)
+        if is_again and reset is None and model.num_timesteps:
+            raise ValueError(
+                f"This model was interrupted at step {model.num_timesteps:,}, before its first save. Build it anew to "
+                "start again, or pass reset_num_timesteps=False to go on from there."
+            )
+        return model.num_timesteps if reset is False or (reset is None and model in LOADED) else 0
 
-def _total_of(saved: Progress) -> float:
-    return saved["total_timesteps"] if "state" in saved else float(saved["settings"]["total_timesteps"])
+    def _last_step(self, first: int, total: int) -> int:
+        before = self.saved.progress["total_timesteps"] if self.saved else 0
+        if 0 < total <= first:
+            if first + total == before:  # vecenv 0.1 took it for a number of further steps
+                return first + total
+            raise ValueError(
+                f"The model has {first:,} steps already, and total_timesteps={total:,} counts the whole run. To train "
+                f"for that many more, pass {first + total}."
+            )
+        if self.saved and total < before:
+            raise refusal(
+                self._folder, [f"total_timesteps was {before:.0f} and is now {total}, and can only be raised"]
+            )
+        return total
 
-
-def _latest_folder(model: BaseAlgorithm, learn_kwargs: dict[str, Any]) -> str | None:
-    """Format 2 does not record TensorBoard's folder."""
-    name = learn_kwargs.get("tb_log_name") or inspect.signature(model.learn).parameters.get("tb_log_name")
-    name = getattr(name, "default", name)
-    return (
-        f"{name}_{get_latest_run_id(model.tensorboard_log, str(name)) or 1}" if model.tensorboard_log and name else None
-    )
+    def _save_finished(self) -> None:
+        LOADED.discard(self._model)
+        self._at_the_end["afterwards"] = self.state.save({}, with_envs=False)
+        super()._save_finished()

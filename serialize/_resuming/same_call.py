@@ -2,61 +2,85 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
-from stable_baselines3.common.vec_env import VecEnv
 
 from vecenv._algorithms.classes import is_public_class
 from vecenv._backends.chain import chain
 from vecenv._choices import PROGRAM, how_to_ignore
 from vecenv._code.modules import Owner, is_own, owner_of
+from vecenv._data.members import by_class_name
 from vecenv._engine.description import arguments_from
 from vecenv._files.secrets import Secrets, is_secret
 from vecenv._state.code import code_facts
-from vecenv._state.contents import code_in
-from vecenv._state.tasks import TaskAnalysis, arguments_of, is_name
+from vecenv._state.reach import Reach, arguments_of, is_name
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
 from vecenv.serialize._checkpoint.spaces import space_to_json
 from vecenv.serialize._checkpoint.withheld import salted_digest
+from vecenv.serialize._resuming.schedules import SCHEDULES, ScheduleFacts, is_another_part, own_schedules
 from vecenv.wrappers._transforms.normalize import Normalize
 from vecenv.wrappers._transforms.stack import FrameStack
 
 #: Arguments that change no result, or that the run itself changes.
 IRRELEVANT = ("self", "env", "policy", "device", "verbose", "tensorboard_log", "fused")
-_ARGUMENT, _UNSAVED = "the argument ", "formerly "
-_CODE = "the code of "
+_ARGUMENT, _CODE = "the argument ", "the code of "
 #: Names for `ignore`.
 INITIAL_WEIGHTS, ENV_SEEDS, TORCH_SEED = "initial_weights", "env_seeds", "torch_seed"
 #: By a setting's name, its spellings. It is unchanged if any of them is.
 Settings = dict[str, list[str]]
+Spell = Callable[[str], str]
 _SAMPLES_OF_A_TENSOR = 16
-_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 
 
-def settings_of(model: BaseAlgorithm, callbacks: Mapping[str, BaseCallback], folder: Path, salt: bytes) -> Settings:
-    """Each is spelled three ways: as it is, and with any strings taken for paths, absolute and relative to `folder`."""
+class Start(NamedTuple):
+    """What a call of `learn` starts from, less its environments."""
+
+    salt: bytes
+    settings: Settings
+    schedules: ScheduleFacts
+    #: A sample of them, or None where each launch may have others.
+    weights: np.ndarray | None
+
+
+def start_of(model: BaseAlgorithm, callbacks: Sequence[BaseCallback], folder: Path, salt: bytes) -> Start:
+    schedules = own_schedules(model)
+    settings = _settings_of(model, schedules, folder, salt)
+    holders: dict[str, object] = {"model": model, **by_class_name(callbacks)}
+    holders |= {f"layer {position}": layer for position, layer in enumerate(chain(model.env)[1:], 1)}
+    holders |= {f"policy.{name}": each for name, each in model.policy.named_modules() if is_own(type(each))}
+    for name, holder in holders.items():
+        settings |= _code_of(name, holder)
+    return Start(salt, settings, schedules, weights_sample(model))
+
+
+def ways_to_spell(folder: Path) -> list[Spell]:
+    """A string as it is; and taken for a path, from the root and from `folder`."""
+    return [str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))]
+
+
+def _settings_of(model: BaseAlgorithm, schedules: ScheduleFacts, folder: Path, salt: bytes) -> Settings:
     members = chain(model.get_env())
     values = {name: vars(model)[name] for name in sorted(arguments_of(model) & vars(model).keys() - {*IRRELEVANT})}
-    holders: dict[str, object] = {"model": model, **callbacks}
-    holders |= {f"layer {position}": layer for position, layer in enumerate(members[1:], 1)}
-    holders |= {f"policy.{name}": each for name, each in model.policy.named_modules() if is_own(type(each))}
-    for name in values.keys() & _SCHEDULES:
-        values |= _schedule_in_numbers(name, values.pop(name))
+    for name in values.keys() & SCHEDULES:
+        if name in schedules:
+            values[f"the kind of {name}"] = "your own schedule"
+            del values[name]
+        else:
+            values[f"the kind of {name}"] = "a number, or a library's schedule"
+            if callable(schedule := values[name]):
+                values[name] = [float(schedule(left)) for left in (1.0, 0.75, 0.5, 0.25, 0.01)]
     if torch.initial_seed() < 2**32:  # one that torch has drawn itself has 53 or 64 bits
         values[TORCH_SEED] = torch.initial_seed()
     # The class is named by its stock base: vecenv's PPO goes on with the run of SB3's.
@@ -73,12 +97,10 @@ def settings_of(model: BaseAlgorithm, callbacks: Mapping[str, BaseCallback], fol
     for position, layer in enumerate(members[1:], 1):
         if transform := Normalize.of(layer) or FrameStack.of(layer):
             values |= {f"{name} of layer {position}": value for name, value in transform.entry().items()}
-    ways = str, partial(_as_path, None), partial(_as_path, os.path.realpath(folder))
-    (secrets := Secrets()).note(values.items())
+    ways, secrets = ways_to_spell(folder), Secrets()
+    secrets.note(values.items())
     spellings = [partial(_unless_secret, spell, secrets, salt) for spell in ways]
-    settings = {name: [_words(value, spell) for spell in spellings] for name, value in values.items()}
-    for name, holder in holders.items():
-        settings |= _code_of(name, holder)
+    settings = {name: [in_words(value, spell) for spell in spellings] for name, value in values.items()}
     if environment := description_of(members[0]):
         settings["environment"] = [repr(environment["id"])]
         settings["wrapper classes"] = [repr(wrapper_names(environment))]
@@ -90,26 +112,15 @@ def settings_of(model: BaseAlgorithm, callbacks: Mapping[str, BaseCallback], fol
             given |= {f"{wrapper}.{name}": each for name, each in (entry["kwargs"] or {}).items()}
         hidden = [partial(_withheld, spell, salt) for spell in ways]
         settings |= {
-            f"{_ARGUMENT}{name}": [_words(arguments_from(each), spell) for spell in hidden]
+            f"{_ARGUMENT}{name}": [in_words(arguments_from(each), spell) for spell in hidden]
             for name, each in given.items()
         }
-        # Formats 2 and 3 have the arguments in these words, which are only compared and never saved.
-        earlier = {"env_kwargs": environment["kwargs"]}
-        earlier["wrappers"] = [*zip(wrapper_names(environment), (each["kwargs"] for each in environment["wrappers"]))]  # type: ignore[assignment]
-        earlier |= {
-            f"env_kwargs[{name!r}]": each for name, each in arguments_from(environment.get("arguments", {})).items()
-        }
-        settings |= {f"{_UNSAVED}{name}": [_words(value, spell) for spell in ways] for name, value in earlier.items()}
     return settings
-
-
-def _is_another_part(value: object) -> bool:
-    return issubclass(type(value), BaseAlgorithm | BaseBuffer | BaseCallback | VecEnv | gym.Env)
 
 
 def _code_of(name: str, holder: object) -> Settings:
     """The user's functions that `holder` reaches. A method that has come or gone only counts if it overrides one."""
-    facts = code_facts(TaskAnalysis({name: holder}, _is_another_part).functions, [holder])
+    facts = code_facts(Reach({name: holder}, is_another_part).functions, [holder])
     found = {
         _CODE + label.replace("<lambda>", f"{name}.<lambda>"): [sha256(each).hexdigest()[:16] for each in fact.digests]
         for label, fact in facts.items()
@@ -118,38 +129,16 @@ def _code_of(name: str, holder: object) -> Settings:
     return found | ({f"the methods of {type(holder).__name__}": [str(overriding)]} if is_own(type(holder)) else {})
 
 
-def _schedule_in_numbers(name: str, schedule: Any) -> dict[str, object]:
-    """The user's is not called, since that may change it. Its numbers are those whose names its code has."""
-    task = TaskAnalysis({name: SimpleNamespace(schedule=schedule)}, _is_another_part)
-    kind = {f"the kind of {name}": "your own schedule" if task.functions else "a number, or a library's schedule"}
-    if not task.functions:
-        if callable(schedule):
-            schedule = [float(schedule(left)) for left in (1.0, 0.75, 0.5, 0.25, 0.01)]
-        return kind | {name: schedule}
-    names: set[object] = {"schedule", "__defaults__"}
-    for code in (code for function in task.functions for code in code_in(function.__code__)):
-        names.update(code.co_names, code.co_freevars, code.co_varnames, code.co_consts)
-    return kind | {
-        f"{label} of {name}": number
-        for label, number in task.numbers.items()
-        if re.findall(r"[^\W\d]\w*", label)[-1] in names
-    }
-
-
 def weights_sample(model: BaseAlgorithm) -> np.ndarray:
     tensors = (each.detach().flatten() for each in model.policy.parameters())
     return np.concatenate([[], *(each[:: len(each) // _SAMPLES_OF_A_TENSOR + 1].double().cpu() for each in tensors)])
 
 
-def to_save(settings: dict[str, list[str]]) -> dict[str, list[str]]:
-    return {name: words for name, words in settings.items() if not name.startswith(_UNSAVED)}
-
-
-def _unless_secret(spell: Callable[[str], str], secrets: Secrets, salt: bytes, text: str) -> str:
+def _unless_secret(spell: Spell, secrets: Secrets, salt: bytes, text: str) -> str:
     return _withheld(spell, salt, text) if secrets.split(text) else spell(text)
 
 
-def _withheld(spell: Callable[[str], str], salt: bytes, text: str) -> str:
+def _withheld(spell: Spell, salt: bytes, text: str) -> str:
     return f"a text with the digest {salted_digest(spell(text).encode(errors='surrogatepass'), salt)[:12]}"
 
 
@@ -161,7 +150,7 @@ def _as_path(start: str | None, text: str) -> str:
     return text
 
 
-def _words(value: object, spell: Callable[[str], str]) -> str:
+def in_words(value: object, spell: Spell) -> str:
     if isinstance(value, str | os.PathLike) and not isinstance(value, Enum) and "\0" not in os.fspath(value):
         return repr(spell(os.fspath(value)))
     if isinstance(value, np.ndarray | np.generic):
@@ -170,14 +159,14 @@ def _words(value: object, spell: Callable[[str], str]) -> str:
         return repr(value)
     if isinstance(value, dict):
         keys = (spell(key) if type(key) is str and not is_name(key) else key for key in value)
-        items = ("a secret" if is_secret(key, item) else _words(item, spell) for key, item in value.items())
+        items = ("a secret" if is_secret(key, item) else in_words(item, spell) for key, item in value.items())
         return "{" + ", ".join(sorted(f"{key}: {item}" for key, item in zip(keys, items))) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(_words(item, spell) for item in value) + "]"
+        return "[" + ", ".join(in_words(item, spell) for item in value) + "]"
     if isinstance(value, VectorizedActionNoise):
-        return _words(value.base_noise, spell)
+        return in_words(value.base_noise, spell)
     if isinstance(value, ActionNoise):
-        return type(value).__name__ + _words({k: v for k, v in vars(value).items() if k != "noise_prev"}, spell)
+        return type(value).__name__ + in_words({k: v for k, v in vars(value).items() if k != "noise_prev"}, spell)
     return getattr(value, "__name__", type(value).__name__)
 
 
@@ -186,20 +175,15 @@ def _plainly(words: str) -> str:
     return re.sub(r"(?<=\d)\.0\b", "", re.sub(r"\{\$tuple: (\[[^{}]*\])\}", r"\1", words))
 
 
-def changed_settings(before: dict[str, Any], now: Settings, ignore: Collection[str]) -> dict[str, str]:
+def changed_settings(before: Settings, now: Settings, ignore: Collection[str]) -> dict[str, str]:
     """How each has changed, by its name for `ignore`.
 
-    Format 2 has one spelling of each. Any other setting that only one side has is of another version of a library.
+    An argument that only one side has was left at its default. Any other such setting is of another release of SB3.
     """
-    before = {name: [words] if isinstance(words, str) else words for name, words in before.items()}
-    if "wrapper classes" in before:
-        now, given = to_save(now), [name for name in {**before, **now} if name.startswith(_ARGUMENT)]
-    else:
-        now = {name.removeprefix(_UNSAVED): words for name, words in now.items()}
-        given = [name for name in {**before, **now} if name.startswith("env_kwargs[") and "has arguments" in before]
-    if "the kind of learning_rate" not in before:  # earlier releases only recorded arguments that were plain data
-        given = [name for name in given if name in before]
-    before, now = ({**{name: ["its default"] for name in given}, **each} for each in (before, now))
+    # Earlier releases only recorded arguments that were plain data.
+    known = {**before, **now} if "the kind of learning_rate" in before else before
+    defaults = {name: ["its default"] for name in known if name.startswith(_ARGUMENT) and "wrapper classes" in before}
+    before, now = defaults | before, defaults | now
     # The attribute "Task.port" stands for the argument of that name too.
     ignored = {*ignore, *(f"env_kwargs[{name.rpartition('.')[2]!r}]" for name in ignore)}
     changed = {}
@@ -219,6 +203,15 @@ def changed_weights(saved: Mapping[str, Any], sample: np.ndarray | None, ignore:
         if known.shape != sample.shape or np.allclose(known, sample, 1e-4, 2e-5, equal_nan=True):
             return {}
     return {INITIAL_WEIGHTS: "it starts from other weights, as after another seed or another file to load"}
+
+
+def refuse_changes(folder: Path, changes: dict[str, str], of_environments: Sequence[str] = ()) -> None:
+    """:param of_environments: the labels of what makes the environments another task."""
+    labels, reasons = list(dict.fromkeys(of_environments))[:20], list(changes.values())
+    if labels:
+        reasons.append(f"its environments differ in {', '.join(labels)}")
+    if reasons:
+        raise refusal(folder, reasons, [*changes, *labels])
 
 
 def refusal(folder: Path, changes: list[str], to_ignore: Collection[str] = ()) -> ValueError:

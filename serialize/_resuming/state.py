@@ -22,7 +22,7 @@ from vecenv._state.changes import Section
 from vecenv._state.inventory import is_listed, label_of
 from vecenv._state.keeper import KEPT, Keeper, SavedProcess
 from vecenv._state.kinds import PLAIN, count_as_own
-from vecenv._state.tasks import arguments_of
+from vecenv._state.reach import arguments_of
 from vecenv.serialize._checkpoint.withheld import salted_digest
 from vecenv.serialize._resuming.same_call import refusal
 from vecenv.serialize._resuming.vector_envs import (
@@ -59,7 +59,8 @@ def weights_of(model: Any) -> dict[str, object]:
     found |= {f"model.policy.{name}": each for name, each in model.policy.state_dict(keep_vars=True).items()}
     for name in (name for names in model._get_torch_save_params() for name in names):
         value = recursive_getattr(model, name)
-        found |= {} if hasattr(value, "forward") else {f"model.{name}": value}
+        if not hasattr(value, "forward"):
+            found[f"model.{name}"] = value
     return found
 
 
@@ -93,7 +94,7 @@ class RunState:
     def __init__(
         self, model: Any, callbacks: Sequence[BaseCallback], folder: Path, ignore: Collection[str], salt: bytes
     ) -> None:
-        self._model, self._folder, self._salt, self.ignore = model, folder, salt, ignore
+        self._model, self.folder, self._salt, self.ignore = model, folder, salt, ignore
         self.callbacks = by_class_name(callbacks)
         self.venvs = venvs_of(model, callbacks)
         #: The vector environments that only the script's other objects hold are kept too, but are no part of the task.
@@ -192,12 +193,9 @@ class RunState:
         for call, names, own in calls:
             moved = [name for name in names if name in everywhere and everywhere[name] is not own]
             if stuck := [name for name in moved if name not in everywhere[name]["portable"]]:
-                raise refusal(self._folder, [f"{stuck[0]} ran on another backend, or with another n_workers"])
-            yield (
-                call,
-                own,
-                [*([own["section"]] if own else []), *(everywhere[name]["portable"][name] for name in moved)],
-            )
+                raise refusal(self.folder, [f"{stuck[0]} ran on another backend, or with another n_workers"])
+            sections = [own["section"]] if own else []
+            yield call, own, sections + [everywhere[name]["portable"][name] for name in moved]
 
     def differences(self, saved: SavedState) -> list[str]:
         """The labels of what makes the environments another task than that of the saved run."""
@@ -223,19 +221,24 @@ class RunState:
             lost += call("without_a_place", sections, own["modules"] if own else [])
         if lost := list(dict.fromkeys(lost)):
             raise ValueError(
-                f"The run in {self._folder} cannot go on exactly, as the state of {', '.join(lost)} was not saved, or "
+                f"The run in {self.folder} cannot go on exactly, as the state of {', '.join(lost)} was not saved, or "
                 "has no place in this script. If the run does not depend on it, pass "
                 f"{how_to_ignore(lost)}, and it is as the script makes it. Otherwise keep it in plain attributes, or "
                 "give the environment clone_state() and restore_state(state), and use another folder."
             )
 
-    def restore(self, saved: SavedState, with_envs: bool) -> tuple[bool, dict[Any, Any]]:
+    def _edited_arguments(self, saved: SavedState) -> list[str]:
+        return [label for label, digest in saved["arguments"].items() if self._arguments.get(label, digest) != digest]
+
+    def restore_without_envs(self, saved: SavedState) -> None:
+        self.keeper.inventory.refer_to(weights_of(self._model))
+        here = saved["processes"][0]
+        self.keeper.restore([here["section"]], here["generators"], self._edited_arguments(saved), with_envs=False)
+
+    def restore(self, saved: SavedState) -> tuple[bool, dict[Any, Any]]:
         """Return whether every training environment is back where it was, and the extras."""
         self.keeper.inventory.refer_to(weights_of(self._model))
-        edited = [label for label, digest in saved["arguments"].items() if self._arguments.get(label, digest) != digest]
-        if not with_envs:
-            here = saved["processes"][0]
-            return False, self.keeper.restore([here["section"]], here["generators"], edited, with_envs=False)[1]
+        edited = self._edited_arguments(saved)
         (_, first, sections), *workers = self._shares(saved)
         back: dict[str, bool | None] = {}
         for call, own, worker_sections in workers:

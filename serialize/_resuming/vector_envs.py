@@ -66,10 +66,3 @@ def call_on_env(
         return function(local_envs(venv)[index], *args)
     call = Call("the keeping of its state", function, args)
     return scheduler_of(backend, "resumable_learn").call([index], call, replay_as)[0]
-
-
-def each_env(
-    venv: sb3.VecEnv, function: Callable[..., Any], arguments: Callable[[int], tuple[Any, ...]] = lambda _: ()
-) -> list[Any]:
-    """Call `function(env, *arguments(index))` beside each environment that can be reached."""
-    return [call_on_env(venv, index, function, *arguments(index)) for index in range(len(local_envs(venv)))]

@@ -83,7 +83,8 @@ def _descriptors_of(path: PathLike) -> list[int]:
     found = []
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
         with suppress(OSError):  # that of the listing itself is closed by now
-            found += [descriptor] * os.path.samestat(os.stat(path), os.fstat(descriptor))
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                found.append(descriptor)
     return found
 
 

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from vecenv._choices import PROGRAM
+from vecenv._choices import PROGRAM, checked_names
 from vecenv._code.after_import import AfterImport
 from vecenv._code.modules import Owner, owner_of
 from vecenv._errors import say
@@ -37,8 +37,7 @@ def install(fused: bool = False, resume: str | os.PathLike[str] | None = None, i
     """
     if not isinstance(fused, bool):
         raise TypeError(f"fused must be True or False, not {fused!r}.")
-    if isinstance(ignore, str) or not all(isinstance(name, str) for name in ignore):
-        raise TypeError(f'ignore is a list of names, such as ["Task.port"], not {ignore!r}.')
+    ignore = checked_names(ignore)
     activate({"fused": fused} | ({} if resume is None else resume_choices(resume, ignore)))
 
 

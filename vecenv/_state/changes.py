@@ -14,19 +14,23 @@ from vecenv._choices import how_to_ignore
 from vecenv._code.modules import loaded_classes
 from vecenv._files.secrets import Secrets, is_secret
 from vecenv._state import contents, pickles, refilling
-from vecenv._state.entries import GONE, ITEMS, ITERATED, STATE, Entry, is_writable, spelled
+from vecenv._state.entries import GONE, ITEMS, ITERATED, STATE, Entry, Place, is_writable, spelled
 from vecenv._state.fingerprints import Fingerprint
 from vecenv._state.handle_values import access_to
 from vecenv._state.inventory import NEW_HANDLE, Inventory, NotCopied, NotedObject, is_listed, label_of
 from vecenv._state.kinds import Kind, is_picture, kind_of
 from vecenv._state.views import Block, Memory
-from vecenv._state.walking import MAX_ELEMENTS, children, is_client
+from vecenv._state.walking import MAX_ELEMENTS, Walk, is_client
 
 # How an entry has changed. The order of a dict's keys counts as a further entry.
 SET, DELETED, APPENDED, ORDERED = "set", "deleted", "appended", "ordered"
 _ORDER = "[order]"
 # All the values of a handle that was made since the start.
 REFILLED = "refilled"
+
+
+def _label_of(path: str, entry: Entry) -> str:
+    return label_of(path + ("" if entry == _ORDER else spelled(entry)))
 
 
 class Change(NamedTuple):
@@ -38,7 +42,11 @@ class Change(NamedTuple):
 
     @property
     def label(self) -> str:
-        return label_of(self.built.path + ("" if self.entry == _ORDER else spelled(self.entry)))
+        return _label_of(*self.place)
+
+    @property
+    def place(self) -> Place:
+        return self.built.path, self.entry
 
     @property
     def is_handle(self) -> bool:
@@ -75,6 +83,10 @@ class Findings(NamedTuple):
     #: Opaque objects that have changed, whose holders get new ones.
     replaced: list[NotedObject]
 
+    @property
+    def with_unknown(self) -> list[Change]:
+        return self.changes + self.unknown
+
 
 def find_changes(inventory: Inventory, ignore: Collection[str] = ()) -> Findings:
     found, fingerprint = Findings([], [], []), inventory.fingerprinter()
@@ -97,10 +109,9 @@ def find_changes(inventory: Inventory, ignore: Collection[str] = ()) -> Findings
 
 def _changes_of(built: NotedObject, entries: list[tuple[Entry, Any, Fingerprint]]) -> Iterator[Change]:
     names = {entry: None for entry, _, _ in entries}
-    deleted = () if GONE in names else built.digests
-    yield from (
-        Change(built, entry, DELETED) for entry in deleted if entry not in names and entry not in (ITEMS, STATE)
-    )
+    for entry in built.digests:
+        if not (entry in names or entry in (ITEMS, STATE) or GONE in names):
+            yield Change(built, entry, DELETED)
     if type(built.value) is not built.class_as_built:
         yield Change(built, "__class__", SET, type(built.value), Fingerprint(type(built.value).__name__.encode()))
     for entry, value, now in entries:
@@ -126,26 +137,24 @@ def random_weights(inventory: Inventory, roots: Container[str]) -> list[Change]:
 
 def _new_handles(inventory: Inventory, changes: Sequence[Change]) -> dict[str, object]:
     """The handles in objects that were made since the start, by their paths. The next launch makes them too."""
-    found, seen = {}, set[int]()
-    queue = deque(
-        (each.built.path, each.built.value, {each.entry: each.value}) for each in changes if each.fingerprint.has_handle
-    )
-    while queue:
-        path, holder, held = queue.popleft()
-        for end, child in children(holder, held):
-            if id(child) not in seen and not inventory.of(child):
-                seen.add(id(child))
-                if kind_of(child) is Kind.HANDLE or is_client(child) or (inventory.of(holder) and access_to(child)):
-                    found[NEW_HANDLE + path + end] = child
-                elif kind_of(child) is Kind.FILLABLE:
-                    queue.append((path + end, child, contents.read(child)))
+    found, walk = {}, Walk()
+    for change in changes:
+        if change.fingerprint.has_handle:
+            walk.enter(change.built.path, change.built.value, {change.entry: change.value}, change.built)
+    for path, value, built_holder in walk:
+        if inventory.of(value):
+            continue
+        if kind_of(value) is Kind.HANDLE or is_client(value) or (built_holder and access_to(value)):
+            found[NEW_HANDLE + path] = value
+        elif kind_of(value) is Kind.FILLABLE:
+            walk.enter(path, value, contents.read(value))
     return found
 
 
-def _strings_in(inventory: Inventory, changes: Sequence[Change]) -> dict[tuple[str, Entry], str]:
+def _strings_in(inventory: Inventory, changes: Sequence[Change]) -> dict[Place, str]:
     """Those that the script has built, and then those that the run has set, by their holder's path and their entry."""
     built = inventory.strings()
-    now = {(each.built.path, each.entry): each.value for each in changes if type(each.value) is str}
+    now = {each.place: each.value for each in changes if type(each.value) is str}
     return built | {place: string for place, string in now.items() if place not in built}
 
 
@@ -205,21 +214,16 @@ def save(
     except Exception:  # whatever an object raises to say that it has no pickle
         failed += [each for each in kept if not _succeeds(dumps, each.saved_value())]
         extras = {key: value for key, value in extras.items() if _succeeds(dumps, value)}
-        values = pickled(kept := [each for each in kept if not any(each is other for other in failed)])
+        kept = [each for each in kept if not any(each is other for other in failed)]
+        values = pickled(kept)
     needed = {each.built for each in kept if each.fingerprint.digest}
     targets = [
-        (
-            each.path,
-            each.class_as_built.__name__,
-            each.root,
-            any(holder.shared for holder in each.with_holders() if holder.holder),
-        )
+        (each.path, each.class_as_built.__name__, each.root, each.lies_in_shared)
         for each in dict.fromkeys(change.built for change in kept)
         if each in needed or not contents.is_tensor(each.value)
     ]
-    return {"targets": targets, "references": references, "values": values}, [
-        each for each in failed if not is_picture(each.value)
-    ]
+    section: Section = {"targets": targets, "references": references, "values": values}
+    return section, [each for each in failed if not is_picture(each.value)]
 
 
 def _succeeds(function: Callable[[object], object], argument: object) -> bool:
@@ -266,7 +270,7 @@ def _order(mapping: dict[Any, Any], keys: list[tuple[Any]]) -> None:
 
 def restore(
     inventory: Inventory, section: Section, present: Sequence[Change], left: Collection[str]
-) -> tuple[dict[Any, Any], set[tuple[str, Entry]]]:
+) -> tuple[dict[Any, Any], set[Place]]:
     """Make the saved changes. Return the extras, and the entries that were set.
 
     :param present: what this launch has changed so far, among which are its own new handles.
@@ -282,9 +286,9 @@ def restore(
             )
         return inventory.built[path].value if path in inventory.built else handles.get(path)
 
-    def find_secret(source: str | tuple[str, Entry]) -> str:
+    def find_secret(source: str | Place) -> str:
         """It is this launch's own."""
-        label = source if isinstance(source, str) else label_of(source[0] + spelled(source[1]))
+        label = source if isinstance(source, str) else _label_of(*source)
         secret = os.environ.get(label, strings.get(source))  # type: ignore[arg-type]
         if secret is None and not is_listed(label, left):
             raise ValueError(
@@ -298,8 +302,12 @@ def restore(
     written = set()
     for path, entry, how, value in saved:
         if how == REFILLED and (handle := find(path)) is not None:
-            access.put(handle, value) if (access := access_to(handle)) else refilling.write(handle, STATE, value)
-        if not (built := inventory.built.get(path)) or is_listed(label := Change(built, entry, how).label, left):
+            if access := access_to(handle):
+                access.put(handle, value)
+            else:
+                refilling.write(handle, STATE, value)
+        built, label = inventory.built.get(path), _label_of(path, entry)
+        if not built or is_listed(label, left):
             continue
         written.add((path, entry))
         try:

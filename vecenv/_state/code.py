@@ -12,7 +12,7 @@ from typing import Any
 
 from vecenv._code.digests import definitions_in, digest_of
 from vecenv._state.contents import code_in
-from vecenv._state.tasks import Fact
+from vecenv._state.facts import Fact
 
 
 @functools.lru_cache(64)

@@ -136,8 +136,9 @@ def _attributes(value: object) -> Contents:
         if saved and isinstance(getattr(kind, name, None), property):
             found[saved] = getattr(value, name)
         elif name in found:
-            found |= {saved: found[name]} if saved else {}
-            del found[name]
+            attribute = found.pop(name)
+            if saved:
+                found[saved] = attribute
     return found
 
 

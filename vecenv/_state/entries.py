@@ -8,6 +8,8 @@ from vecenv._state.kinds import PLAIN
 
 #: The name of an attribute, or `(key,)` for an item of a dict, or one of the two names below.
 Entry: TypeAlias = str | tuple[Any]
+#: An object's path, and one of its entries.
+Place: TypeAlias = tuple[str, Entry]
 Contents: TypeAlias = dict[Entry, Any]
 #: The elements of a container; the values of an array or a tensor, or the state of a generator.
 ITEMS, STATE = "[items]", "[state]"

@@ -1,6 +1,6 @@
 """How one environment is kept: by its own pair of methods, by its attributes, or by repeating its episode."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
@@ -10,10 +10,11 @@ from vecenv._data.members import by_class_name, members_of
 from vecenv._state import logs, refilling
 from vecenv._state.changes import Change
 from vecenv._state.entries import is_writable
+from vecenv._state.facts import Fact
 from vecenv._state.fingerprints import Fingerprinter
 from vecenv._state.inventory import GROUP_END, Inventory, NotCopied
 from vecenv._state.journal import Episode, Journal, journal_of
-from vecenv._state.tasks import Fact, TaskAnalysis
+from vecenv._state.tasks import TaskAnalysis
 
 #: What an environment needs besides its attributes: "states", by member; or the "episode", and what was "before" it.
 Extras = dict[str, Any]
@@ -34,7 +35,7 @@ class KeptEnvironment:
         self.task: TaskAnalysis
         self.code: dict[str, Fact]
         #: The labels of the task's facts that earlier launches have seen the run change.
-        self.changed_earlier: Collection[str] = ()
+        self.changed_earlier: set[str] = set()
         self._journal: Journal | None = None
         inventory.add_roots({f"{name}{GROUP_END}{label}": member for label, member in self.members.items()})
 
@@ -52,11 +53,8 @@ class KeptEnvironment:
 
     def covers(self, unknown: Change, task: TaskAnalysis) -> bool:
         """Whether its own methods or a repetition of its episode bring back what cannot be saved."""
-        if not (
-            unknown.built.group == self.name
-            or id(unknown.built.value) in task.reached
-            or id(unknown.value) in task.reached
-        ):
+        is_reached = id(unknown.built.value) in task.reached or id(unknown.value) in task.reached
+        if not (is_reached or unknown.built.group == self.name):
             return False
         if self._givers or not (journal := journal_of(self.env)):
             return bool(self._givers)
@@ -73,18 +71,18 @@ class KeptEnvironment:
         episode = journal.episode() if journal else None
         if journal and not journal.has_begun:
             return {"not begun": True}
-        if not (journal and episode) or any(fingerprint(tuple(episode))[1:]):
+        if not (journal and episode) or not fingerprint(tuple(episode)).is_savable:
             return {"episode": None}
         before, as_built = [], []
         for holder, held in journal.before:
             built = self._inventory.of(holder)
-            if not built and any(fingerprint(holder)[1:]):
+            if not built and not fingerprint(holder).is_savable:
                 continue
             for entry, value in held.items():
                 found = fingerprint(value)
                 if built and built.digests.get(entry) == found.digest:
                     as_built.append((built.path, entry))
-                elif is_writable(entry) and not (found.has_handle or found.has_unknown):
+                elif is_writable(entry) and found.is_savable:
                     before.append((holder, entry, value))
         return {"episode": tuple(episode), "before": before, "as built": as_built}
 
@@ -107,7 +105,7 @@ class KeptEnvironment:
 
 def _state_of(name: str, member: Any, fingerprint: Fingerprinter) -> object:
     state = member.clone_state(include_rng=True) if "ale" in vars(member) else member.clone_state()
-    if any(fingerprint(state)[1:]):
+    if not fingerprint(state).is_savable:
         raise TypeError(f"{name}.clone_state() returned something that cannot be pickled. Return plain data.")
     return state
 

@@ -27,6 +27,10 @@ class Fingerprint(NamedTuple):
     has_handle: bool = False
     has_unknown: bool = False
 
+    @property
+    def is_savable(self) -> bool:
+        return not (self.has_handle or self.has_unknown)
+
 
 def _digest(*parts: bytes | memoryview) -> bytes:
     digest = hashlib.sha256()
@@ -102,11 +106,9 @@ class Fingerprinter:
         if kind is Kind.OPAQUE:
             return self.of_opaque(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return (
-                _joined(label, [_of_array(value), self._of(vars(value))])
-                if getattr(value, "__dict__", None)
-                else _of_array(value)
-            )
+            if getattr(value, "__dict__", None):
+                return _joined(label, [_of_array(value), self._of(vars(value))])
+            return _of_array(value)
         if contents.is_tensor(value):
             return _of_tensor(value)
         held = contents.read(value)

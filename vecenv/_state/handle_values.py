@@ -65,8 +65,10 @@ def _count_of(semaphore: Any) -> int:
 
 def _put_count(semaphore: Any, count: list[int]) -> None:
     surplus = _count_of(semaphore) - count[0]
-    for _ in range(abs(surplus)):
-        semaphore.acquire(False) if surplus > 0 else semaphore.release()
+    for _ in range(surplus):
+        semaphore.acquire(False)
+    for _ in range(-surplus):
+        semaphore.release()
 
 
 def _put_memory(memory: mmap.mmap, values: list[Any]) -> None:

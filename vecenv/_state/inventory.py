@@ -2,7 +2,6 @@
 
 import sys
 import types
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +11,15 @@ import numpy as np
 from vecenv._code.modules import is_own, module_of
 from vecenv._data.members import unique
 from vecenv._state import contents
-from vecenv._state.entries import STATE, Contents, Entry
+from vecenv._state.entries import STATE, Contents, Entry, Place
 from vecenv._state.fingerprints import Fingerprint, Fingerprinter
 from vecenv._state.handle_values import access_to
 from vecenv._state.kinds import PLAIN, Kind, kind_of
 from vecenv._state.walking import (
     LARGE_BYTES,
+    Walk,
     arrays_in,
     as_plain_data,
-    children,
     containers_in,
     is_client,
     is_library_object,
@@ -70,6 +69,10 @@ class NotedObject:
         return any(
             each.holder and is_library_object(each.value) and not access_to(each.value) for each in self.with_holders()
         )
+
+    @property
+    def lies_in_shared(self) -> bool:
+        return any(each.shared for each in self.with_holders() if each.holder)
 
     def with_holders(self) -> Iterator["NotedObject"]:
         yield self
@@ -147,22 +150,26 @@ class Inventory:
             self._walk_from(root, root.read())
 
     def _walk_from(self, start: NotedObject, held: Contents) -> None:
-        queue = deque([(start, held)])
-        while queue:
-            holder, held = queue.popleft()
-            holder.entries |= {entry: _kept_apart(entry, value) for entry, value in held.items()}
-            for entry, value in held.items():
-                if type(value) not in PLAIN and is_long(held, value) and as_plain_data(value):
-                    self.within_long_data |= dict.fromkeys(map(id, containers_in(value)), (holder, entry))
-            for path, value in _reached_from(holder, held):
-                if known := self.of(value):
-                    known.shared |= known.root != holder.root
-                    continue
-                kind: Kind | None = Kind.HANDLE if is_client(value) else kind_of(value)
-                if issubclass(type(value), self._boundaries):
-                    self.found[path], kind = value, None
-                built = self._add(NotedObject(unique(path, self.built), value, kind, holder.root, holder))
-                queue.append((built, built.read()))
+        walk = Walk()
+        self._enter(walk, start, held)
+        for path, value, holder in walk:
+            if known := self.of(value):
+                known.shared |= known.root != start.root
+                continue
+            kind: Kind | None = Kind.HANDLE if is_client(value) else kind_of(value)
+            if issubclass(type(value), self._boundaries):
+                self.found[path], kind = value, None
+            built = self._add(NotedObject(unique(path, self.built), value, kind, start.root, holder))
+            self._enter(walk, built, built.read())
+
+    def _enter(self, walk: Walk, holder: NotedObject, held: Contents) -> None:
+        for entry, value in held.items():
+            holder.entries[entry] = _kept_apart(entry, value)
+            if type(value) not in PLAIN and is_long(held, value) and as_plain_data(value):
+                self.within_long_data |= dict.fromkeys(map(id, containers_in(value)), (holder, entry))
+        walk.enter(holder.path, holder.value, held, holder)
+        for path, value in _beside_the_contents(holder):
+            walk.add(path, value, holder)
 
     def measure(self) -> None:
         """Take the fingerprints of all that is new. Walk first, since an object that has a path counts by that."""
@@ -196,7 +203,7 @@ class Inventory:
             else:
                 yield entry, value, fingerprint.of_entry(built.value, entry, value)
 
-    def strings(self) -> dict[tuple[str, Entry], str]:
+    def strings(self) -> dict[Place, str]:
         """The strings that the script has built, by their holder's path and their entry."""
         return {
             (built.path, entry): value
@@ -224,10 +231,8 @@ def _kept_apart(entry: Entry, value: Any) -> object:
     return value.copy() if isinstance(value, np.ndarray) else value.clone()
 
 
-def _reached_from(holder: NotedObject, held: Contents) -> Iterator[tuple[str, Any]]:
+def _beside_the_contents(holder: NotedObject) -> Iterator[tuple[str, Any]]:
     value = holder.value
-    for end, child in children(value, held):
-        yield holder.path + end, child
     if holder.kind is Kind.OPAQUE:
         yield from ((f"{holder.path}.<array {number}>", array) for number, array in enumerate(arrays_in(value)))
     if holder.kind is not Kind.FILLABLE:

@@ -1,9 +1,9 @@
 """Repeats an environment's current episode, for the state that no attribute shows, such as a Box2D world."""
 
 import copy
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -17,7 +17,7 @@ from vecenv._state import contents
 from vecenv._state.entries import ITEMS, STATE, Contents, Entry
 from vecenv._state.generators import global_generators, set_global_generators
 from vecenv._state.kinds import Kind, kind_of
-from vecenv._state.walking import children
+from vecenv._state.walking import Walk
 
 #: An episode that is longer is not kept.
 _MAX_STEPS = 200_000
@@ -69,13 +69,7 @@ class Journal:
 
     def step(self, action: object) -> tuple[Any, ...]:
         if (episode := self._episode) and len(episode.actions) < _MAX_STEPS:
-            episode.actions.append(
-                action.copy()
-                if type(action) is np.ndarray
-                else action
-                if np.isscalar(action)
-                else copy.deepcopy(action)
-            )
+            episode.actions.append(_copy_of(action))
         result = self._step(action)
         self._latest = result[:2]
         return result
@@ -96,27 +90,24 @@ class Journal:
 
     def _nearest_objects(self) -> Iterator[tuple[Any, Contents]]:
         logs = loaded_classes("stable_baselines3.common.monitor.Monitor")  # whose lists grow, and steer nothing
-        members = members_of(self._env)
-        queue: deque[Any]
-        queue, seen = deque(each for each in members if not isinstance(each, logs)), set(map(id, members))
-        variables: list[tuple[Any, Contents]]
-        variables = [(module, {name: vars(module)[name]}) for module, name in self._variables if name in vars(module)]
-        for count in range(_MAX_OBJECTS + len(variables)):
-            if count >= len(variables) and not queue:
-                return
-            holder, held = (
-                variables[count] if count < len(variables) else (value := queue.popleft(), contents.read(value))
-            )
+        walk = Walk(first=contents.GENERATORS)
+        for member in members_of(self._env):
+            walk.add("", member)
+        variables = ((module, {name: vars(module)[name]}) for module, name in self._variables if name in vars(module))
+        objects = (
+            (each, contents.read(each))
+            for _, each, _ in walk
+            if isinstance(each, gym.Env) or kind_of(each) is Kind.FILLABLE
+            if not (isinstance(each, logs) or self._is_outside(each))
+            if not (isinstance(each, set) and len(each) > _MAX_ELEMENTS)  # even reading it takes too long
+        )
+        held: Any
+        for holder, held in chain(variables, islice(objects, _MAX_OBJECTS)):
             if len(held) > _MAX_ELEMENTS or len(held.get(ITEMS, ())) > _MAX_ELEMENTS or contents.is_tensor(holder):
                 continue
             if type(holder) is not np.ndarray or holder.size <= _MAX_ELEMENTS:
                 yield holder, {entry: _kept_apart(holder, entry, value) for entry, value in held.items()}
-            for _, child in children(holder, held):
-                if isinstance(child, set) and len(child) > _MAX_ELEMENTS:  # even reading it takes too long
-                    continue
-                if id(child) not in seen and kind_of(child) is Kind.FILLABLE and not self._is_outside(child):
-                    seen.add(id(child))
-                    (queue.appendleft if isinstance(child, contents.GENERATORS) else queue.append)(child)
+            walk.enter("", holder, held)
 
     def replay(self, episode: Episode) -> bool:
         """Return whether the environment ends up as it did before. Its attributes must be as before the reset."""
@@ -133,6 +124,13 @@ class Journal:
                 if terminated or truncated:
                     return False
         return data_equivalence(tuple(result), tuple(episode.latest), exact=True)
+
+
+def _copy_of(action: object) -> object:
+    """`deepcopy` alone would take a good part of a cheap step."""
+    if type(action) is np.ndarray:
+        return action.copy()
+    return action if np.isscalar(action) else copy.deepcopy(action)
 
 
 def _kept_apart(holder: object, entry: Entry, value: object) -> object:

@@ -3,7 +3,7 @@
 import importlib
 import random
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, TypedDict
@@ -16,13 +16,15 @@ from vecenv._code.modules import is_own_file, is_own_spec, own_modules
 from vecenv._state import changes
 from vecenv._state.changes import Change, Section, find_changes
 from vecenv._state.code import code_facts
-from vecenv._state.entries import Entry
+from vecenv._state.entries import Place
 from vecenv._state.environments import Extras, KeptEnvironment
+from vecenv._state.facts import SavedFacts, changed_by_the_run, differences, saved_facts, state_in
 from vecenv._state.generators import global_generators, set_global_generators
 from vecenv._state.inventory import Inventory, is_listed
 from vecenv._state.outputs.tracking import flush_files
+from vecenv._state.reach import Reach
 from vecenv._state.sets import INEXACT
-from vecenv._state.tasks import SavedFacts, TaskAnalysis, differences, saved_facts, task_fingerprinter
+from vecenv._state.tasks import task_fingerprinter
 from vecenv._state.views import blocks_of
 
 #: The attribute in which an environment or a backend holds the keeper of its latest run, for a later call.
@@ -55,7 +57,7 @@ class Keeper:
         self._late_imports = AfterImport(is_own_spec, self._note_module)
         self._modules: set[str] = set()
         #: The digests of the changed entries when the last call ended. None before that.
-        self._at_the_stop: dict[tuple[str, Entry], bytes] | None = None
+        self._at_the_stop: dict[Place, bytes] | None = None
         generators = {"random": vars(random)["_inst"], "numpy.random": vars(np.random.mtrand)["_rand"]}
         generators["torch.random"] = getattr(sys.modules.get("torch"), "default_generator", None)
         self.inventory.refer_to({f"the generator of {name}": each for name, each in generators.items()})
@@ -66,12 +68,8 @@ class Keeper:
     def take_over_from_the_script(self) -> None:
         """In a later call: what has changed since the last one ended is the script's doing."""
         if self._at_the_stop is not None:
-            found = find_changes(self.inventory)
-            for change in (*found.changes, *found.unknown):
-                if (
-                    self._at_the_stop.get((change.built.path, change.entry)) != change.fingerprint.digest
-                    and not change.built.group
-                ):
+            for change in find_changes(self.inventory).with_unknown:
+                if not change.built.group and self._at_the_stop.get(change.place) != change.fingerprint.digest:
                     self.inventory.take_as_built(change.built, change.entry)
 
     def add_modules(self) -> None:
@@ -125,67 +123,60 @@ class Keeper:
         self.started = self._is_set_up = False
         for kept in self.environments.values():
             kept.stop_journal()
-        found = find_changes(self.inventory)
-        self._at_the_stop = {(c.built.path, c.entry): c.fingerprint.digest for c in (*found.changes, *found.unknown)}
+        self._at_the_stop = {each.place: each.fingerprint.digest for each in find_changes(self.inventory).with_unknown}
 
     def save(self, salt: bytes, extras: Mapping[Any, Any], with_envs: bool = True) -> SavedProcess:
         """:param extras: further values for the same pickle. Those that cannot be saved are left out."""
         inventory, found = self.inventory, find_changes(self.inventory, self.ignore)
         of_tasks, fingerprint = task_fingerprinter(inventory.is_outside), inventory.fingerprinter(found.replaced)
-        tasks = {name: kept.look(of_tasks) for name, kept in self.environments.items()}
-        lost = [
-            c for c in found.unknown if not any(kept.covers(c, tasks[name]) for name, kept in self.environments.items())
-        ]
         roots = {each.root for each in inventory.built.values()} - self._modules
-        lost = self._within_reach(lost, roots, tasks.values())
-        kept_changes = [*changes.random_weights(inventory, roots), *found.changes]
-        kept_changes = [
+        to_save = [
             each
-            for each in kept_changes
+            for each in (*changes.random_weights(inventory, roots), *found.changes)
             if (with_envs or not each.built.group) and not is_listed(each.label, self.ignore)
         ]
-        own = {
-            ("env", name): kept.extras(tasks[name], fingerprint)
-            for name, kept in self.environments.items()
-            if with_envs
-        }
-        savable = {key: value for key, value in extras.items() if not any(fingerprint(value)[1:])}
         blocks = blocks_of(each.value for each in inventory.built.values())
-        section, failed = changes.save(inventory, blocks, kept_changes, found.replaced, savable | own)
-        portable = {
-            name: changes.save(
-                inventory, blocks, [c for c in kept_changes if c.built.group == name], found.replaced, {key: own[key]}
-            )[0]
-            for key in own
-            if not tasks[name := key[1]].has_own_code
-        }
-        facts = {
-            name: saved_facts(kept.task.facts, tasks[name].facts, kept.changed_earlier, salt)
-            for name, kept in self.environments.items()
-        }
+        extras = {key: value for key, value in extras.items() if fingerprint(value).is_savable}
+        lost, reached, tasks, code, portable = found.unknown, set[int](), {}, {}, {}
+        for name, kept in self.environments.items():
+            now = kept.look(of_tasks)
+            reached.update(now.reached)
+            lost = [change for change in lost if not kept.covers(change, now)]
+            changed = changed_by_the_run(kept.task.facts, now.facts) | kept.changed_earlier
+            tasks[name], code[name] = saved_facts(kept.task.facts, salt, changed), saved_facts(kept.code, salt)
+            if with_envs:
+                own = {("env", name): kept.extras(now, fingerprint)}
+                extras |= own
+                if not now.has_own_code:
+                    its_changes = [each for each in to_save if each.built.group == name]
+                    portable[name] = changes.save(inventory, blocks, its_changes, found.replaced, own)[0]
+        lost = self._within_reach(lost, roots, reached)
+        section, failed = changes.save(inventory, blocks, to_save, found.replaced, extras)
         return {
             "section": section,
-            "tasks": facts,
+            "tasks": tasks,
             "portable": portable,
-            "code": {name: saved_facts(kept.code, kept.code, (), salt) for name, kept in self.environments.items()},
+            "code": code,
             "modules": sorted({root for _, _, root, _ in section["targets"]} & self._modules),
             "generators": global_generators(),
             "lost": list(dict.fromkeys(each.label for each in (*lost, *failed))),
         }
 
-    def _within_reach(self, unknown: list[Change], roots: set[str], tasks: Iterable[TaskAnalysis]) -> list[Change]:
+    def _within_reach(self, unknown: list[Change], roots: set[str], of_environments: set[int]) -> list[Change]:
         """A global that cannot be read may have changed only if some part of the run can get at it."""
-        idle = [
-            c for c in unknown if c.built.root in self._modules and c.built.digests.get(c.entry) == c.fingerprint.digest
-        ]
-        if not idle:
+
+        def is_idle(change: Change) -> bool:
+            looks_the_same = change.built.digests.get(change.entry) == change.fingerprint.digest
+            return looks_the_same and change.built.root in self._modules
+
+        if not any(map(is_idle, unknown)):
             return unknown
-        inventory = self.inventory
-        parts = {root: built.value for root in roots if (built := inventory.built[root]).kind and not built.group}
-        others = TaskAnalysis(parts, inventory.is_outside)
-        reached = {key for task in (others, *tasks) for key in task.reached}
-        unreached = {id(change) for change in idle if id(change.built.value) not in reached}
-        return [change for change in unknown if id(change) not in unreached]
+        noted = (self.inventory.built[root] for root in roots)
+        others = Reach(
+            {each.path: each.value for each in noted if each.kind and not each.group}, self.inventory.is_outside
+        )
+        reached = of_environments.union(others.reached)
+        return [change for change in unknown if not is_idle(change) or id(change.built.value) in reached]
 
     def compare(
         self, tasks: Mapping[str, SavedFacts], code: Mapping[str, SavedFacts], salt: bytes
@@ -194,9 +185,10 @@ class Keeper:
         found = {}
         for name in tasks.keys() & self.environments.keys():
             kept = self.environments[name]
-            kept.changed_earlier = [label for label, (digests, _) in tasks[name].items() if digests is None]
+            kept.changed_earlier = state_in(tasks[name])
             found[name] = differences(tasks[name], kept.task.facts, salt, self.ignore, counts_new=name in code)
-            found[name] += differences(code[name], kept.code, salt, self.ignore) if name in code else []
+            if name in code:
+                found[name] += differences(code[name], kept.code, salt, self.ignore)
         return found
 
     def without_a_place(self, sections: list[Section], modules: Collection[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The objects that one object holds, and which of them are a library's connection to the outside."""
+"""The walk from one object to those that it holds, and which of them are a library's connection to the outside."""
 
 import functools
 import marshal
@@ -23,6 +23,33 @@ MARSHAL_VERSION = 2
 #: An array of more bytes counts as large.
 LARGE_BYTES = 2**14
 _HOLDERS = "gymnasium.Env", "torch.nn.Module", "argparse.Namespace", "types.SimpleNamespace", "collections.UserDict"
+
+
+class Walk:
+    """Yields each object once, breadth first, with its path and its holder. It only goes where the caller enters.
+
+    :param first: instances of these classes come before all others that are waiting.
+    """
+
+    def __init__(self, first: tuple[type, ...] = ()) -> None:
+        self._first, self._waiting = first, deque[tuple[str, Any, Any]]()
+        #: By `id`. It holds the objects, so that no other gets the same one.
+        self.seen: dict[int, object] = {}
+
+    def add(self, path: str, value: object, holder: object = None) -> None:
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value
+            place = 0 if issubclass(type(value), self._first) else len(self._waiting)
+            self._waiting.insert(place, (path, value, holder))
+
+    def enter(self, path: str, value: object, held: Contents, as_holder: object = None) -> None:
+        """Go on to the objects in `held`, which are contents of `value`."""
+        for end, child in children(value, held):
+            self.add(path + end, child, as_holder)
+
+    def __iter__(self) -> Iterator[tuple[str, Any, Any]]:
+        while self._waiting:
+            yield self._waiting.popleft()
 
 
 def children(holder: object, held: Contents) -> Iterator[tuple[str, Any]]:
@@ -99,7 +126,8 @@ class _ArrayFinder(pickle.Pickler):
     def persistent_id(self, value: object) -> int | None:
         if type(value) is np.ndarray:
             whole: Any = value.base if contents.is_view(value) else value
-            self.found |= {id(whole): whole} if whole.nbytes > LARGE_BYTES and not whole.dtype.hasobject else {}
+            if whole.nbytes > LARGE_BYTES and not whole.dtype.hasobject:
+                self.found[id(whole)] = whole
             return 0
         return 0 if value is not self._root and is_own(type(value)) else None
 
@@ -117,14 +145,12 @@ def is_client(value: object) -> bool:
     """Whether it is a library's object around a handle, such as a tracker's run. It then counts as a handle itself."""
     if not is_library_object(value) or access_to(value):
         return False
-    queue, seen = deque([value]), {id(value)}
-    while queue:
-        holder = queue.popleft()
-        held = contents.read(holder) if kind_of(holder) is Kind.FILLABLE else getattr(holder, "__dict__", {})
-        for _, child in children(holder, dict(held)):
-            if kind_of(child) is Kind.HANDLE:
-                return True
-            if id(child) not in seen and (type(child) in CONTAINERS or is_library_object(child)):
-                seen.add(id(child))
-                queue.append(child)
+    walk = Walk()
+    walk.add("", value)
+    for _, each, _ in walk:
+        kind = kind_of(each)
+        if kind is Kind.HANDLE and each is not value:
+            return True
+        if type(each) in CONTAINERS or is_library_object(each):
+            walk.enter("", each, contents.read(each) if kind is Kind.FILLABLE else dict(getattr(each, "__dict__", {})))
     return False

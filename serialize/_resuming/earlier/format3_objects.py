@@ -23,13 +23,13 @@ from vecenv._code.modules import is_own
 from vecenv._data.members import by_class_name, members_of, unique
 from vecenv._state import contents, pickles, refilling
 from vecenv._state.entries import ITEMS, STATE, spelled
+from vecenv._state.facts import facts_of_file
 from vecenv._state.generators import set_global_generators
 from vecenv._state.inventory import is_listed
 from vecenv._state.journal import Episode, journal_of
 from vecenv._state.kinds import PLAIN, Kind, kind_of
 from vecenv._state.processes import keeper_of
 from vecenv._state.saved_names import saved_names
-from vecenv._state.tasks import facts_of_file
 
 Saved = dict[str, Any]
 
@@ -72,9 +72,10 @@ def _read(value: object) -> dict[Any, Any]:
 def _write(target: Any, name: str, value: Any) -> None:
     if isinstance(target, FunctionType):
         cells = dict(zip(target.__code__.co_freevars, target.__closure__ or ()))
-        refilling.write(cells[name], "cell_contents", value) if name in cells else target.__globals__.update(
-            {name: value}
-        )
+        if name in cells:
+            cells[name].cell_contents = value
+        else:
+            target.__globals__[name] = value
     elif name == STATE and isinstance(target, np.random.Generator):
         target.bit_generator.state = value
     elif name == ITEMS and type(target) is np.ndarray:
@@ -162,25 +163,23 @@ def _mark(value: object) -> object:
 
 def find_environment(env: gym.Env, saved: Saved, live: Mapping[str, object]) -> list[str]:
     """Call this before anything is stepped. Return the labels of what makes `env` another task than the saved one."""
-    vars(keeper_of(env)).setdefault(_OBJECTS, {})[id(env)] = objects = objects_of(
-        saved, by_class_name(members_of(env)), live
-    )
+    keeper, objects = keeper_of(env), objects_of(saved, by_class_name(members_of(env)), live)
+    vars(keeper).setdefault(_OBJECTS, {})[id(env)] = objects
     found = []
     for path, (_, entries) in saved["table"].items():
         held = _read(objects[path]) if path in objects and not contents.is_mujoco(objects[path]) else {}
         for name, (built, last, needs) in entries.items():
-            if name in held and built and built == last and not needs and _entry_for(objects[path], name):
-                facts = facts_of_file("", held[name], False) if isinstance(held[name], str | os.PathLike) else {}
-                if facts:
-                    [now] = facts[""].digests
-                    differs = saved["files"].get(f"{path}.{name}", now) != now
-                else:
-                    moved = isinstance(held[name], str) and os.path.basename(held[name]) == os.path.basename(
-                        str(built[-1])
-                    )
-                    differs = not moved and _mark(held[name]) not in (None, built[-1])
-                found += [path + spelled(name)] * differs
-    return [label for label in found if not is_listed(label, keeper_of(env).ignore)]
+            is_a_fact = name in held and built and built == last and not needs and _entry_for(objects[path], name)
+            if is_a_fact and _differs(held[name], built[-1], saved["files"].get(f"{path}.{name}")):
+                found.append(path + spelled(name))
+    return [label for label in found if not is_listed(label, keeper.ignore)]
+
+
+def _differs(value: object, mark: object, digest_of_file: bytes | None) -> bool:
+    if isinstance(value, str | os.PathLike) and (facts := facts_of_file("", value, False)):
+        return digest_of_file not in (None, *facts[""].digests)
+    has_only_moved = isinstance(value, str) and os.path.basename(value) == os.path.basename(str(mark))
+    return not has_only_moved and _mark(value) not in (None, mark)
 
 
 def restore_environment(env: gym.Env, saved: Saved, shared: list[Any], may_replay: bool) -> bool:

@@ -1,33 +1,25 @@
-"""One call of `learn` in a resumed program. It is new, goes on from a save, or had finished and returns at once."""
+"""A call of `learn` in a resumed program. Its files follow, and one that is over still goes through SB3's `learn`."""
 
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from vecenv._backends.chain import chain
 from vecenv._choices import PROGRAM
-from vecenv._data.members import by_class_name
 from vecenv._errors import say
 from vecenv._files.file_events import without_file_events
-from vecenv._gate.read_only import callbacks_in, ignores_steps, read_only
+from vecenv._gate.read_only import ignores_steps, read_only
 from vecenv._state.entries import spelled
-from vecenv.serialize._checkpoint.pieces import Pieces
 from vecenv.serialize._resuming import logs
+from vecenv.serialize._resuming.call import Call
 from vecenv.serialize._resuming.program.launch_state import LaunchState
 from vecenv.serialize._resuming.program.outputs import SavedOutputs
-from vecenv.serialize._resuming.same_call import (
-    ENV_SEEDS,
-    INITIAL_WEIGHTS,
-    TORCH_SEED,
-    refusal,
-    settings_of,
-    to_save,
-    weights_sample,
-)
-from vecenv.serialize._resuming.saver import Progress, SaveAndRestoreCallback
+from vecenv.serialize._resuming.same_call import ENV_SEEDS, TORCH_SEED, Start, refusal, start_of
+from vecenv.serialize._resuming.saved_call import Progress, SavedCall
 
 
 @read_only
@@ -42,70 +34,60 @@ class _SkipTheLoop(BaseCallback):
 
 
 @ignores_steps
-class Call(SaveAndRestoreCallback):
+class ProgramsCall(Call):
     """:param earlier: the number of the model's previous call, or 0."""
 
     _ends_with_whole_buffer = False
 
-    def __init__(
-        self, launch: LaunchState, number: int, earlier: int, model: BaseAlgorithm, callback: BaseCallback | None
-    ) -> None:
-        super().__init__(model, launch.folder.root, callbacks_in(callback), None, (), ())
-        self._launch, self._number, self._earlier, self._given = launch, number, earlier, callback
-        self._source, self._saved = launch.folder.find(number)
-        self._pieces = Pieces(self._source)
-        #: Whether this is the call that earlier launches have reached, and whether it has nothing left to do.
-        self._is_last, self._is_finished = number == launch.folder.reached, False
+    def __init__(self, launch: LaunchState, number: int, earlier: int, model: BaseAlgorithm, callback: object) -> None:
+        super().__init__(model, launch.folder.root, callback)
+        self._launch, self._number, self._earlier = launch, number, earlier
+        #: Whether this is the call that earlier launches have reached.
+        self._is_last = number == launch.folder.reached
 
-    def prepare(self, arguments: dict[str, object], skipped: range | None) -> None:
+    def begin(self, arguments: dict[str, Any], skipped: range | None) -> None:
         """Raise unless it is the saved call, and can be saved. Change `arguments`, which are for `learn`, to suit.
 
         :param skipped: if the script has loaded the model from one of its own saves, the calls that it leaves out.
         """
-        model, saved, launch, folder = self._model, self._saved, self._launch, self._launch.folder
-        if saved and "salt" not in saved:
+        launch, folder = self._launch, self._launch.folder
+        source, progress = folder.find(self._number)
+        if progress and "salt" not in progress:
             raise ValueError(f"{folder.root} holds a run in an earlier format. Go on with it by resumable_learn.")
-        if saved:
-            self.restore_logs(saved)  # first, so that a refusal leaves them whole
-        salt = saved["salt"] if saved else launch.salt
-        settings, sample = settings_of(model, by_class_name(self._callbacks), folder.root, salt), weights_sample(model)
-        settings[ENV_SEEDS] = [repr(vars(chain(model.env)[0]).get("_seeds"))]
-        is_from_later = skipped is not None and bool(skipped or (saved and model.num_timesteps != saved["first_step"]))
-        if is_from_later:  # loading has seeded all anew
-            del settings[ENV_SEEDS]
-            settings.pop(TORCH_SEED, None)
-        first, total = self._span(arguments)
-        self.facts = {"settings": to_save(settings), "salt": salt, "first_step": first, "total_timesteps": total}
-        self.facts |= {"call": self._number, INITIAL_WEIGHTS: saved.get(INITIAL_WEIGHTS) if saved else sample}
-        self.watch_state(launch.ignore, salt)
-        if saved:
-            is_longer = total > max(saved["num_timesteps"], saved["total_timesteps"]) and not saved.get("stopped")
-            self._is_finished = saved["finished"] and not is_longer
-            self.check_same_call(saved, settings, None if is_from_later else sample, self._is_finished)
-            self.pending = None if self._is_finished else saved
-        elif not self._earlier:
+        self.open(source, progress)
+        self.prepare(self._start(progress, skipped), *self._span(progress, arguments), launch.ignore)
+        self._facts["call"] = self._number
+        if not (progress or self._earlier):
             self.check_saving()
         for number in skipped or ():
             self._skip(number)
-        if not saved:
+        if not progress:
             folder.keep_latest(with_buffer=self._earlier != folder.saved_call)
-        if record := saved or (folder.begun if self._is_last else None):
-            steps = sys.maxsize - 1 if self._is_finished else record["num_timesteps"]
-            self.stack.enter_context(logs.in_saved_folder(model, record["tensorboard"], steps))
-        if self._is_finished:  # it takes no path, so the program's end has nothing to say of it
-            self.stack.callback(setattr, PROGRAM, "reports", dict(PROGRAM.reports))
+        if record := progress or (folder.begun if self._is_last else None):
+            steps = sys.maxsize - 1 if self.is_over else record["num_timesteps"]
+            self.stack.enter_context(logs.in_saved_folder(self._model, record["tensorboard"], steps))
+        if self.is_over:
+            self._followers.append(_SkipTheLoop())
+            self.stack.callback(setattr, PROGRAM, "reports", dict(PROGRAM.reports))  # it takes no path to report
         self.state.flush_files(())
         launch.outputs.ledger.add("call", self._number, True)
         self.stack.callback(self._leave_learn)
-        given = [self, *([self._given] if self._given else []), *([_SkipTheLoop()] if self._is_finished else [])]
-        arguments["callback"] = given if len(given) > 1 else self
 
-    def _span(self, arguments: dict) -> tuple[int, float]:
+    def _start(self, saved: Progress | None, skipped: range | None) -> Start:
+        model = self._model
+        start = start_of(model, self._callbacks, self._folder, saved["salt"] if saved else self._launch.salt)
+        if skipped or (skipped is not None and saved and model.num_timesteps != saved["first_step"]):
+            start.settings.pop(TORCH_SEED, None)  # it was loaded from a later point, which has seeded all anew
+            return start._replace(weights=None) if saved else start
+        start.settings[ENV_SEEDS] = [repr(vars(chain(model.env)[0]).get("_seeds"))]
+        return start
+
+    def _span(self, saved: Progress | None, arguments: dict[str, Any]) -> tuple[int, float]:
         """Return the step at which the call began or begins, and the one at which it ends.
 
         A script may have loaded its own latest checkpoint, and may then ask for the steps that are left.
         """
-        model, saved, steps = self._model, self._saved, arguments["total_timesteps"]
+        model, steps = self._model, arguments["total_timesteps"]
         own_first = 0 if arguments.get("reset_num_timesteps", True) else model.num_timesteps
         if not saved:
             return own_first, own_first + steps
@@ -137,8 +119,8 @@ class Call(SaveAndRestoreCallback):
         source, saved = folder.find(number)
         if saved:
             self._restore_outputs(saved, number == folder.reached, repeats=False)
-        if saved and number == self._number - 1 and not self._saved:
-            logs.restore_logs(self._model, self._venvs, saved["logs"], Pieces(source))
+        if saved and number == self._number - 1 and not self.saved:
+            SavedCall(source, saved, self._model, self._callbacks).restore_logs()
             say(f"The script has loaded its model of call {number} of learn(), and goes on with new episodes.")
 
     def _restore_outputs(self, saved: Progress, is_last: bool, repeats: bool = True) -> None:
@@ -163,7 +145,7 @@ class Call(SaveAndRestoreCallback):
 
     def _on_training_start(self) -> None:
         super()._on_training_start()
-        if self._saved:
+        if self.saved:
             return
         launch, model = self._launch, self._model
         if self._is_last and launch.folder.begun:
@@ -173,30 +155,29 @@ class Call(SaveAndRestoreCallback):
             facts = {"call": self._number, "num_timesteps": model.num_timesteps, **self._save_outputs()}
             launch.folder.note_beginning(facts | {"tensorboard": logs.tensorboard_folder(model)})
 
-    def _resume(self, saved: Progress) -> None:
-        self._restore_outputs(saved, self._is_last)
+    def _resume(self, saved: SavedCall) -> None:
+        self._restore_outputs(saved.progress, self._is_last)
         with without_file_events():
             super()._resume(saved)
 
     def _on_training_end(self) -> None:
-        if self._saved and self._is_finished:
-            self._restore_outputs(self._saved, self._is_last)
+        if self.saved and self.is_over:
+            self._restore_outputs(self.saved.progress, self._is_last)
             with without_file_events():
-                self._restore_end(self._saved)
+                self._restore_end(self.saved)
         elif self._launch.is_saving:
             with self._launch.unless_it_fails():
-                self._at_the_end = self._capture() | {"stopped": self._in_rollout}
+                super()._on_training_end()
         self._leave_learn()  # the other callbacks hear of the end in every launch
 
-    def _restore_end(self, saved: Progress) -> None:
-        model, folder = self._model, self._launch.folder
+    def _restore_end(self, saved: SavedCall) -> None:
+        model, has_buffer = self._model, self._launch.folder.has_buffer(saved.folder)
         self.state.end_setup()
-        self._restore_weights(with_buffer := folder.has_buffer(self._source))
-        if (buffer := vars(model).get("replay_buffer")) is not None:
-            (self._launch.stale_buffers.discard if with_buffer else self._launch.stale_buffers.add)(buffer)
-        if not self._restore_state(saved["state"], with_envs=True):
+        if not saved.restore(self.state, with_buffer=has_buffer):
             model._last_obs = None  # so that a further learn() resets
-        in_doubt = self.restore_logs(saved)
+        if (buffer := vars(model).get("replay_buffer")) is not None:
+            self._launch.is_stale[buffer] = not has_buffer
+        in_doubt = saved.restore_logs()
         if hasattr(type(model), "_fast"):
             model._fast.reconsider()
             model._fast.episodes.mark()
@@ -207,13 +188,14 @@ class Call(SaveAndRestoreCallback):
         return super()._capture() | self._save_outputs()
 
     def _save(self, capture: Callable[[], Progress], finished: bool) -> None:
-        if self._launch.is_saving:
-            with self._launch.unless_it_fails(), without_file_events():
-                super()._save(capture, finished)
-                self._launch.folder.latest_save = self.latest_save
-                self._launch.folder.drop_buffer(self._earlier)
-                self._launch.outputs.forget_counts(self.latest_save["outputs"])  # type: ignore[index]
+        launch = self._launch
+        if launch.is_saving:
+            with launch.unless_it_fails(), without_file_events():
+                launch.folder.latest_save = saved = super()._save(capture, finished)
+                launch.folder.drop_buffer(self._earlier)
+                launch.outputs.forget_counts(saved["outputs"])  # type: ignore[index]
 
-    def save_finished(self) -> None:
-        if not self._is_finished:
-            self._save(lambda: self._at_the_end, finished=True)
+    def _save_finished(self) -> None:
+        self._launch.ended_calls.add(self._number)
+        if not self.is_over:
+            super()._save_finished()

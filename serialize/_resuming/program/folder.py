@@ -8,14 +8,14 @@ from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from vecenv._files.rows import append_row, read_rows
 from vecenv._files.writing import remove, replace_file
 from vecenv._state.generators import global_generators, set_global_generators
-from vecenv._state.outputs.ledger import append_row, rows_in
 from vecenv.serialize._checkpoint import folder as files
 from vecenv.serialize._checkpoint.pieces import PIECES, remove_pieces
 from vecenv.serialize._resuming.logs import pieces_in
 from vecenv.serialize._resuming.same_call import weights_sample
-from vecenv.serialize._resuming.saver import Progress, read_progress
+from vecenv.serialize._resuming.saved_call import Progress, read_progress
 
 CALLS = "calls"
 _BUFFER_FILES = files.REPLAY_BUFFER, files.BUFFER_INDEX
@@ -63,8 +63,8 @@ class ProgramFolder:
         append_row(self.calls / "origins.jsonl", key_of(model), call)
 
     def origin_of(self, model: BaseAlgorithm) -> int | None:
-        path = self.calls / "origins.jsonl"
-        return dict(rows_in(path.read_bytes())).get(key_of(model)) if path.exists() else None
+        origins = dict(read_rows(self.calls / "origins.jsonl"))
+        return origins.get(key_of(model)) if origins else None
 
     def note_beginning(self, facts: Progress) -> None:
         replace_file(self.calls / "begun.pkl", pickle.dumps(facts))

@@ -14,10 +14,9 @@ from vecenv._files.file_events import without_file_events
 from vecenv._state.outputs.counts import Event, count
 from vecenv._state.outputs.tracking import Tracker
 from vecenv.serialize._checkpoint.folder import RUNNING
-from vecenv.serialize._resuming.program.call import Call
+from vecenv.serialize._resuming.program.call import ProgramsCall
 from vecenv.serialize._resuming.program.launch_state import LaunchState
-from vecenv.serialize._resuming.saver import as_callback
-from vecenv.serialize._resuming.sigterm import TERMINATED, catching_sigterm
+from vecenv.serialize._resuming.sigterm import TERMINATED
 
 #: Each call keeps its weights.
 MAX_CALLS = 1000
@@ -29,7 +28,7 @@ class Launch(LaunchState):
         super().__init__(root, ignore, tracker)
         self._own_handler = own_handler
         self._latest_calls: weakref.WeakKeyDictionary[BaseAlgorithm, int] = weakref.WeakKeyDictionary()
-        self._n_calls, self._ended_calls = 0, set[int]()
+        self._n_calls = 0
         #: What ended an earlier call for good. A script that swallows it gets it again.
         self._ending: BaseException | None = None
         self.was_terminated = False
@@ -59,12 +58,12 @@ class Launch(LaunchState):
         has_record = self.folder.find(number)[1] is not None
         if not has_record and (not self.is_saving or number < self.folder.reached):
             return stock(**arguments)
-        given = as_callback(arguments.get("callback"))
-        call, changed = Call(self, number, number - 1 if number > first else earlier, model, given), dict(arguments)
+        call = ProgramsCall(self, number, number - 1 if number > first else earlier, model, arguments.get("callback"))
+        changed = dict(arguments)
         with call.stack:
             try:
                 with without_file_events():
-                    call.prepare(changed, range(first, number) if origin == number else None)
+                    call.begin(changed, range(first, number) if origin == number else None)
             except Exception as error:
                 if has_record:
                     self._refuse(error)
@@ -79,21 +78,17 @@ class Launch(LaunchState):
         self._ending = SystemExit(f"vecenv run: error: {error}") if PROGRAM.is_unedited else error
         raise self._ending
 
-    def _train(self, call: Call, stock: Callable[..., object], arguments: dict[str, object]) -> object:
+    def _train(self, call: ProgramsCall, stock: Callable[..., object], arguments: dict[str, object]) -> object:
         try:
-            with catching_sigterm(call, self._own_handler):
-                result = stock(**arguments)
-                self._ended_calls.add(self._n_calls)
-                call.save_finished()
+            return call.train(lambda callback: stock(**arguments | {"callback": callback}), self._own_handler)
         finally:
-            if call.terminated:
+            if call.sigterm.has_arrived:
                 self._ending, self.was_terminated = SystemExit(TERMINATED), True
-        return result
 
     def note_origin(self, model: BaseAlgorithm) -> None:
         if call := self._latest_calls.get(model):
             with without_file_events():
-                self.folder.note_origin(model, call + 1 if call in self._ended_calls else call)
+                self.folder.note_origin(model, call + 1 if call in self.ended_calls else call)
 
     def save(self, stock: Callable[[object], object], path: object, suffix: str, buffer: object = None) -> object:
         """Let a model or a layer save itself, without replacing a good file while the launch is catching up.
@@ -103,8 +98,8 @@ class Launch(LaunchState):
         """
         if not (self.outputs.ledger.is_catching_up and isinstance(path, str | os.PathLike)):
             return stock(path)
-        target = os.path.abspath(path) + suffix * (not Path(path).suffix)
-        is_stale = buffer is not None and buffer in self.stale_buffers
+        target = os.path.abspath(path) + ("" if Path(path).suffix else suffix)
+        is_stale = buffer is not None and self.is_stale.get(buffer)
         if is_stale and os.path.isfile(target):
             return None
         if elsewhere := self.outputs.place_for(target):

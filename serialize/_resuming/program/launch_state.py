@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stable_baselines3.common.buffers import BaseBuffer
-
 from vecenv._errors import say
 from vecenv._files.file_events import without_file_events
 from vecenv._state.outputs.tracking import Tracker
+from vecenv.serialize._resuming.earlier.ledger import fill_ledger
 from vecenv.serialize._resuming.program.folder import ProgramFolder
 from vecenv.serialize._resuming.program.outputs import Outputs
 
@@ -21,16 +20,12 @@ class LaunchState:
         self.folder.repeat_first_draws()
         self.outputs = Outputs(tracker)
         if not tracker.ledger.epoch and self.folder.reached:
-            self._adopt_earlier_release()
+            saves = [self.folder.find(number)[1] for number in range(1, self.folder.reached + 1)]
+            fill_ledger(tracker.ledger, [*saves, self.folder.begun])
         self.salt: bytes = (self.folder.latest_save or {}).get("salt") or os.urandom(16)
-        #: The replay buffers that are not as they were at this point of the program.
-        self.stale_buffers: weakref.WeakSet[BaseBuffer] = weakref.WeakSet()
-
-    def _adopt_earlier_release(self) -> None:
-        records = [self.folder.find(number)[1] for number in range(1, self.folder.reached + 1)]
-        for saved in (*records, self.folder.begun):
-            if saved and "shared_logs" in saved.get("outputs", ()):
-                self.outputs.adopt(saved["outputs"], saved["call"])
+        self.ended_calls: set[int] = set()
+        #: Whether a replay buffer is otherwise than it was at this point of the program.
+        self.is_stale: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
 
     def give_up(self, reason: str) -> None:
         if self.is_saving:

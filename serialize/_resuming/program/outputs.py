@@ -39,14 +39,6 @@ class Outputs:
         self.wrong: set[str] = set()
         listen(self._notice)
 
-    def adopt(self, saved: Mapping, call: int) -> None:
-        """Learn from a save of an earlier release, which kept no ledger."""
-        for path in saved["written"]:
-            self.ledger.add("wrote", self.ledger.name_of(path), call, True)
-        for path, size in saved["shared_logs"].items():
-            self.ledger.add("appended", self.ledger.name_of(path), [size, 0])
-        self.ledger.add("adopted")
-
     def place_for(self, path: str) -> Path | None:
         """Where a model is to save instead, while it is catching up, if it would replace a file."""
         if not os.path.isfile(path) or self.ledger.name_of(path) in self.ledger.displaced:

@@ -119,8 +119,32 @@ def test_a_schedule_is_called_as_often_as_by_learn_and_still_compared(tmp_path):
     assert_same(weights_of(resumable_learn(make(), 60, tmp_path / "whole")), unbroken)
     assert_same(weights_of(stop_and_go(make, 60, tmp_path / "broken", [45])), unbroken)
     (other := Decaying()).rate = 0.5
-    with pytest.raises(ValueError, match=r"rate of learning_rate was 0.009.* now 0.45"):
+    with pytest.raises(ValueError, match=r"learning_rate gave 0.00\d+ where it now gives 0.405.*learning_rate.rate"):
         resumable_learn(make(other), 60, tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("PPO", {"n_steps": 8, "batch_size": 8}), ("PPO", {"n_steps": 8, "fused": True}), ("DQN", {"learning_starts": 8})],
+)
+@pytest.mark.first_stage(kind=["DQN"])
+def test_a_schedule_goes_by_its_values_however_it_finds_its_settings(kind, options, tmp_path):
+    def train(total, ignore=(), **changes):
+        config = {"ppo_end": 1e-4, "shape": "linear", "eval_freq": 5} | changes
+
+        def schedule(left):
+            decay = left if config["shape"] == "linear" else left**2
+            return (1 - decay) * config[f"{'PPO'.lower()}_end"] + decay * 1e-3
+
+        model = getattr(vecenv, kind)("MlpPolicy", "CartPole-v1", schedule, seed=0, **options)
+        return resumable_learn(model, total, tmp_path, ignore=ignore).num_timesteps
+
+    assert train(32) == 32
+    for name, value in {"ppo_end": 2e-4, "shape": "square"}.items():
+        with pytest.raises(ValueError, match=rf"learning_rate gave .* after a change of .*{name}"):
+            train(32, **{name: value})
+    assert train(48, eval_freq=7) == 48
+    assert train(64, ["learning_rate"], shape="square") == 64
 
 
 def test_an_installed_project_is_the_users_own(tmp_path, monkeypatch):

@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 
-from vecenv.serialize._resuming import saver
+from vecenv.serialize._resuming import call as calls
 
-saver._SAVE_SECONDS, saver._SAVE_SHARE = 0, float("inf")
+calls._SAVE_SECONDS, calls._SAVE_SHARE = 0, float("inf")
 
 
 def _count_down(event, arguments):

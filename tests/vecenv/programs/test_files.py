@@ -22,8 +22,8 @@ import gymnasium as gym, numpy as np
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from vecenv.serialize._resuming import saver
-saver._SAVE_SECONDS, saver._SAVE_SHARE = 0, float("inf")
+from vecenv.serialize._resuming import call as calls
+calls._SAVE_SECONDS, calls._SAVE_SHARE = 0, float("inf")
 os.makedirs("out", exist_ok=True)
 
 def may_die(point):

@@ -252,7 +252,7 @@ def test_sigterm_saves_and_a_changed_program_is_refused_by_name(tmp_path):
     [
         ("import vecenv.serialize._resuming.program.launch as launch; launch.MAX_CALLS = 2", "more than 2 times"),
         ("open('job/model.pkl', 'w').close()", "model.pkl is no part of a vecenv checkpoint"),
-        ("mortal.saver.write_checkpoint = lambda *_: open('/dev/null/x', 'w')", "Not a directory"),
+        ("mortal.calls.write_checkpoint = lambda *_: open('/dev/null/x', 'w')", "Not a directory"),
     ],
 )
 def test_a_run_that_cannot_be_saved_says_so_and_trains_on(change, reason, tmp_path):

@@ -54,7 +54,7 @@ REFUSED = {
     ("*= 0.5", "*= 0.6"): "the code of Decay._on_step has changed",
     ("(BaseCallback):", "(BaseCallback):\n        def _on_rollout_end(self): 1"): "the methods of Decay",
     ("left * args", "left ** args"): "the code of model.<lambda> has changed",
-    ("rate=0.01", "rate=0.02"): "args.rate of learning_rate was 0.01 and is now 0.02",
+    ("rate=0.01", "rate=0.02"): "learning_rate gave 0.005 where it now gives 0.01, after a change of args.rate",
 }
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from vecenv._files.reading import check_start, naming
+from vecenv._files.rows import read_rows
 from vecenv._lazy import require
 from vecenv._programs.report.curves import EVALUATION, RETURN, Log
 from vecenv._programs.report.sheets import Sheet
-from vecenv._state.outputs.ledger import rows_in
 
 _STEPS = "time/total_timesteps", "time/total timesteps", "total_timesteps"
 _OF_EVALUATIONS = {"results": EVALUATION, "ep_lengths": "eval/mean_ep_length", "successes": "eval/success_rate"}
@@ -72,7 +72,7 @@ def read_evaluations(paths: Sequence[Path]) -> Log:
 
 def read_metrics(path: Path) -> Log:
     pairs = _new_pairs()
-    for step, values in rows_in(path.read_bytes()) if path.exists() else ():
+    for step, values in read_rows(path):
         for name, value in values.items():
             pairs[name].extend((step, value))
     return _log_of(pairs)

@@ -3,17 +3,16 @@
 import functools
 import hashlib
 import importlib.util
-import json
 import os
 import sqlite3
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from vecenv._files.file_events import Use, announce, is_within, listen, without_file_events
+from vecenv._files.rows import append_row, read_rows
 from vecenv._programs.sweep.project import WORK
 from vecenv._programs.sweep.records import ACCESSES, Assignment
 
@@ -39,6 +38,7 @@ class Recorder:
 
     def __init__(self, run: Assignment) -> None:
         self._run, self._work, self._seen = run, os.path.join(run.folder, WORK), set[tuple[str, bool]]()
+        self._log = Path(run.folder, ACCESSES)
         caches = [os.environ.get(name) for name in _CACHE_VARIABLES.split()]
         caches += ["~/.cache", "~/.matplotlib", "~/.config/matplotlib", "~/Library/Caches", "/dev", "/proc"]
         self._caches = [os.path.realpath(os.path.expanduser(each)) for each in caches if each]
@@ -85,7 +85,7 @@ class Recorder:
                     f"A run of a sweep may not write or delete {path}, which is the project's own. Name it from the "
                     "current folder, so that each run writes its own copy, or pass its folder to --share."
                 )
-            self._note(_WRITE, real, None)
+            append_row(self._log, _WRITE, real, None)
         self._seen.add((path, reads))
 
     def _note_reading(self, path: str, real: str) -> None:
@@ -99,18 +99,12 @@ class Recorder:
         original = os.path.join(run.project, name)
         is_as_copied = os.path.isfile(original) and abs(os.path.getmtime(original) - os.path.getmtime(real)) < 2
         if is_as_copied and (real, False) not in self._seen and (digest := _digest_of(original)) == _digest_of(real):
-            self._note(_READ, name, digest)
-
-    def _note(self, *row: str | None) -> None:
-        with open(os.path.join(self._run.folder, ACCESSES), "a", encoding="ascii") as file:
-            file.write(f"\n{json.dumps(row)}")
+            append_row(self._log, _READ, name, digest)
 
 
-def _rows_of(run: Path, kind: str) -> Iterator[tuple[str, str | None]]:
-    for line in (run / ACCESSES).read_bytes().splitlines() if (run / ACCESSES).exists() else ():
-        with suppress(ValueError):  # a kill has cut it
-            if (row := json.loads(line))[0] == kind:
-                yield row[1], row[2]
+def _rows_of(run: Path, kind: str) -> set[tuple[str, str | None]]:
+    """The names of the files, each with its digest."""
+    return {(name, digest) for use, name, digest in read_rows(run / ACCESSES) if use == kind}
 
 
 def check_unchanged(project: Path, runs: Sequence[Path]) -> None:

@@ -14,7 +14,7 @@ from vecenv._engine.restarts import seed_for_life
 from vecenv._programs.sweep.records import Assignment
 from vecenv._programs.sweep.settings import value_of
 from vecenv._programs.wrapping import algorithm_classes, before_outermost_call
-from vecenv._state.tasks import arguments_of
+from vecenv._state.reach import arguments_of
 
 
 @dataclass

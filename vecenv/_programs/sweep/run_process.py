@@ -30,8 +30,8 @@ from vecenv._programs.wrapping import algorithm_classes, before_outermost_call
 from vecenv.serialize._checkpoint.environments import description_of
 from vecenv.serialize._checkpoint.folder import MANIFEST, RUNNING, remove_folder
 from vecenv.serialize._checkpoint.saving import save_stable_model
+from vecenv.serialize._resuming.call import as_callback
 from vecenv.serialize._resuming.program.folder import key_of
-from vecenv.serialize._resuming.saver import as_callback
 
 
 @dataclass

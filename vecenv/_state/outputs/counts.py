@@ -4,7 +4,8 @@ import os
 from enum import Enum
 from pathlib import Path
 
-from vecenv._state.outputs.ledger import Ledger, append_row, rows_in
+from vecenv._files.rows import append_row, read_rows
+from vecenv._state.outputs.ledger import Ledger
 
 
 class Event(str, Enum):
@@ -26,7 +27,7 @@ def take_counts(ledger: Ledger, epochs: range) -> list[list]:
     rows = []
     for path in sorted(ledger.folder.glob("*.counts"), key=lambda each: int(each.stem)):
         if int(path.stem) in epochs:
-            rows += rows_in(path.read_bytes())
+            rows += read_rows(path)
             path.unlink()
     return rows
 

@@ -1,30 +1,15 @@
 """What all processes of a run know of the program's files. Each adds to one log of events, and reads the others'."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from vecenv._files.file_events import is_within
+from vecenv._files.rows import append_row, rows_in
 
 #: A file's size and the time of its last change. None if there is no such file.
 Stamp = list[int] | None
 _IN_THE_RUN = "<run>/"
-
-
-def append_row(path: Path, *row: object) -> None:
-    """A full disk must not end the program. Without the row, a file is left as it is."""
-    with suppress(OSError), open(path, "ab", buffering=0) as file:
-        file.write(f"\n{json.dumps(row)}".encode())
-
-
-def rows_in(content: bytes) -> list[list[Any]]:
-    rows = []
-    for line in content.splitlines():
-        with suppress(ValueError):  # a kill has cut it
-            rows.append(json.loads(line))
-    return rows
 
 
 class Ledger:

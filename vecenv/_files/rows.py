@@ -1,0 +1,25 @@
+"""A file of JSON rows, to which several processes append, and in which a kill spoils one row at most."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+
+def append_row(path: Path, *row: object) -> None:
+    """A full disk must not end the program, so the row is then left out."""
+    with suppress(OSError), open(path, "ab", buffering=0) as file:
+        file.write(f"\n{json.dumps(row)}".encode())
+
+
+def rows_in(content: bytes) -> list[list[Any]]:
+    rows = []
+    for line in content.splitlines():
+        with suppress(ValueError):  # a kill has cut it
+            rows.append(json.loads(line))
+    return rows
+
+
+def read_rows(path: Path) -> list[list[Any]]:
+    """Empty if there is no such file."""
+    return rows_in(path.read_bytes()) if path.exists() else []
