@@ -197,7 +197,10 @@ class VecNormalize(Layer, sb3.VecNormalize):
         for update in updates:
             _commit(*update)
         if rewards is not None:
-            self._update_reward(rewards) if rows is ... else self._update_some_returns(rewards, rows, self.ret_rms)
+            if rows is ...:
+                self._update_reward(rewards)
+            else:
+                self._update_some_returns(rewards, rows, self.ret_rms)
         return observations, rewards
 
     def _update_around_nonfinite(
@@ -213,7 +216,8 @@ class VecNormalize(Layer, sb3.VecNormalize):
             ("an observation" if key is None else f"observation[{key!r}]", parts[key], part.mean)
             for key, part in statistics.items()
         ]
-        suspects += [("a reward", rewards, 0.0)] * (rewards is not None)
+        if rewards is not None:
+            suspects.append(("a reward", rewards, 0.0))
         good = replace_nonfinite(suspects, env_ids, skip=self.on_nonfinite == "skip")
         for key, part in statistics.items() if good.any() else ():
             part.update(parts[key][good])

@@ -81,8 +81,8 @@ class _Distributed(BaseAlgorithm):
         venv_fn: Callable[[int], VecEnv],
         *,
         n_collectors: int,
-        max_staleness: int | None,
-        collector_kwargs: Mapping[str, Any] | None,
+        max_staleness: int | None = 1,
+        collector_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self.n_collectors, self.max_staleness = n_collectors, max_staleness
@@ -187,25 +187,6 @@ class DistributedOnPolicyMixin(_Distributed, SlotsMixin):
     :param collector_kwargs: `address`, `num_cpus`, `timeout` and the like, as for `DistributedCollector`.
     :param kwargs: the algorithm's own arguments.
     """
-
-    def __init__(
-        self,
-        policy: str | type[BasePolicy],
-        venv_fn: Callable[[int], VecEnv],
-        *,
-        n_collectors: int,
-        max_staleness: int | None = 1,
-        collector_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: object,
-    ) -> None:
-        super().__init__(
-            policy,
-            venv_fn,
-            n_collectors=n_collectors,
-            max_staleness=max_staleness,
-            collector_kwargs=collector_kwargs,
-            **kwargs,
-        )
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int

@@ -195,7 +195,9 @@ def read_checkpoint(
 
     :param optional: which of `REPLAY_BUFFER` and `PROGRESS` to read too, if they are there.
     """
-    with open_folder(folder, [*optional, *[BUFFER_INDEX] * (REPLAY_BUFFER in optional)]) as (manifest, files):
+    if REPLAY_BUFFER in optional:
+        optional = [*optional, BUFFER_INDEX]
+    with open_folder(folder, optional) as (manifest, files):
         agent = _agent_from(folder, manifest, files)
         for name in {REPLAY_BUFFER, BUFFER_INDEX} & manifest["files"].keys():
             agent.buffer_file, agent.buffer_is_stale = folder / name, "of_earlier_save" in manifest["files"][name]

@@ -130,26 +130,20 @@ def differences(trained: Description | None, given: Description | None) -> list[
 def import_if_allowed(module: str, trust_code: bool) -> None:
     """A file's word is only enough for the few libraries whose import registers their environments and algorithms."""
     package = module.partition(".")[0]
-    name = (
-        module
-        if trust_code or module.startswith(_IMPORTABLE)
-        else package
-        if package in ("ale_py", "sb3_contrib")
-        else None
-    )
-    if name and package != "__main__" and (trust_code or "__main__" not in name):
+    if not (trust_code or module.startswith(_IMPORTABLE)):
+        if package not in ("ale_py", "sb3_contrib"):
+            return
+        module = package
+    if package != "__main__" and (trust_code or "__main__" not in module):
         with suppress(ImportError):
-            importlib.import_module(current_module(name))
+            importlib.import_module(current_module(module))
 
 
 def find_class(name: str, base: type, trust_code: bool = False) -> Any:
     """Return the subclass of `base` that "module:class" names, if the running program has it."""
     module, _, qualified = name.partition(":")
     import_if_allowed(module, trust_code)
-    if module in (
-        "vecenv.rollout",
-        "vecenv.contrib",
-    ):  # the names under which a checkpoint has any of vecenv's algorithms
+    if module in ("vecenv.rollout", "vecenv.contrib"):  # where a checkpoint has any of vecenv's algorithms
         found = getattr(sys.modules[module], qualified, None) or getattr(sys.modules["vecenv"], qualified, None)
         return found if isinstance(found, type) and issubclass(found, base) else None
     return find_subclass(base, module, qualified)

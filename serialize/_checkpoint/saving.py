@@ -68,7 +68,7 @@ def write_agent(folder: Path, agent: Agent, model: BaseAlgorithm, with_buffer: b
         write_checkpoint(folder, agent, {REPLAY_BUFFER: partial(replay_buffers.write, buffer)})
         folders_of_buffer(model).add(folder.resolve())
     else:
-        write_checkpoint(folder, agent, carried=[REPLAY_BUFFER] * (with_buffer is None))
+        write_checkpoint(folder, agent, carried=[REPLAY_BUFFER] if with_buffer is None else [])
 
 
 def folders_of_buffer(model: BaseAlgorithm) -> set[Path]:

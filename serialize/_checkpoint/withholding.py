@@ -7,7 +7,7 @@ from typing import Any
 
 from vecenv._code.modules import Owner, owner_of
 from vecenv._engine.compatibility import is_known_task
-from vecenv._engine.description import NOT_PLAIN, Description, arguments_from, plain_arguments
+from vecenv._engine.description import NOT_PLAIN, Description, arguments_from, as_json
 from vecenv._state.reach import is_name
 from vecenv.serialize._checkpoint.withheld import salted_digest
 
@@ -81,7 +81,7 @@ def completed(
             )
         if name in supplied or not is_withheld(value):
             found[name] = None if name in supplied else arguments_from(value)
-        elif name in defaults and matches(value, (plain_arguments({name: defaults[name]}) or {}).get(name)):
+        elif name in defaults and matches(value, as_json(defaults[name])):
             found[name] = defaults[name]
         else:
             raise ValueError(

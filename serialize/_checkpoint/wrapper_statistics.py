@@ -1,7 +1,5 @@
 """The statistics of Gymnasium's `NormalizeObservation`, of which each environment has its own."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd as WrapperStatistics
@@ -10,6 +8,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from vecenv import _stock as sb3
 from vecenv._backends.backend import Backend, wrapper_normalizers
 from vecenv._backends.chain import chain
+from vecenv._backends.native.engines import wrappers_of
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._engine.calls import FrozenStatistics
 from vecenv._engine.description import Description, WrapperEntry, class_name
@@ -47,11 +46,9 @@ def as_normalizer(statistics: RunningMeanStd, epsilon: float, source: object) ->
 def merged_statistics(venv: sb3.VecEnv) -> Normalize | None:
     """Return those of all environments as one, or None if they have no such wrapper. Raise if they cannot be had."""
     backend = chain(venv)[0]
-    vector: Any = backend.envs if isinstance(backend, NativeVecEnv) else None
-    while isinstance(vector, gym.vector.VectorWrapper):
-        if isinstance(vector, gym.wrappers.vector.NormalizeObservation):
-            raise ValueError(f"A checkpoint cannot hold the statistics of a vector NormalizeObservation. {_INSTEAD}")
-        vector = vector.env
+    of_vector = wrappers_of(backend.envs) if isinstance(backend, NativeVecEnv) else []
+    if any(isinstance(wrapper, gym.wrappers.vector.NormalizeObservation) for wrapper in of_vector):
+        raise ValueError(f"A checkpoint cannot hold the statistics of a vector NormalizeObservation. {_INSTEAD}")
     if not has_normalizing_wrapper(backend):
         return None
     if isinstance(backend, Backend):

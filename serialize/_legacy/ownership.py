@@ -1,9 +1,12 @@
 """Whether the statistics that lie beside an SB3 archive are its own, judged by the observations that it recorded."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 
 from vecenv._data.batches import by_key
+from vecenv._data.types import Key
 from vecenv.serialize._checkpoint.archive import Archive
 from vecenv.serialize._legacy import discovery
 from vecenv.wrappers._transforms.moments import standardize
@@ -27,9 +30,14 @@ def doubt_without_statistics(archive: Archive) -> str | None:
     return f"was trained under VecNormalize, but no statistics are beside it. {_REMEDY}" if normalized else None
 
 
+def _last_observations(archive: Archive) -> tuple[dict[Key, Any], dict[Key, Any]]:
+    """The raw ones, and those that the policy was given."""
+    return by_key(archive.array("_last_original_obs")), by_key(archive.array("_last_obs"))
+
+
 def _left_its_space(archive: Archive) -> bool:
     """Whether an off-policy model was last given what its environment cannot have returned."""
-    raw, given = (by_key(archive.array(key)) for key in ("_last_original_obs", "_last_obs"))
+    raw, given = _last_observations(archive)
     for key, part in space_parts(archive.space("observation_space")).items():
         pair = raw.get(key, ()), given.get(key, ())
         if isinstance(part, spaces.Box) and all(np.shape(each)[1:] == part.shape != () for each in pair):
@@ -62,7 +70,7 @@ def vetted(archive: Archive, found: Normalize, notes: list[str]) -> Normalize | 
 
 def _went_on_without(normalizer: Normalize, archive: Archive) -> bool:
     """An on-policy model keeps the raw observations of a run under VecNormalize, even if a later one had none."""
-    raw, given = (by_key(archive.array(key)) for key in ("_last_original_obs", "_last_obs"))
+    raw, given = _last_observations(archive)
     steps, at_start = (archive.data.get(key) for key in ("num_timesteps", "_num_timesteps_at_start"))
     for key, statistics in normalizer.statistics.items():
         if all(isinstance(each.get(key), np.ndarray) for each in (raw, given)):
@@ -77,7 +85,7 @@ def _went_on_without(normalizer: Normalize, archive: Archive) -> bool:
 
 def _explains(normalizer: Normalize, archive: Archive) -> bool:
     """An off-policy archive holds one step both raw and normalized or, without VecNormalize, two steps in a row."""
-    raw, given = (by_key(archive.array(key)) for key in ("_last_original_obs", "_last_obs"))
+    raw, given = _last_observations(archive)
     settings = normalizer.state["epsilon"], normalizer.state["clip_obs"]
     with_them = without = 0.0
     for key, statistics in normalizer.statistics.items():

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 from vecenv._backends.chain import chain
 from vecenv._backends.dummy_vec_env import DummyVecEnv
 from vecenv._backends.make_vec_env import RECIPE, KeptRecipe
+from vecenv._code.shadows import Shadow
 from vecenv._data.types import PathLike
 from vecenv._engine.restarts import seed_for_life
 from vecenv.serialize._checkpoint import environments
@@ -97,7 +98,7 @@ def make_eval_env(
         agent.environment = agent.environment if venv is not None else None  # it was built just so
         agent.fit_to(layered)
     elif has_normalizing_wrapper(layered) and has_normalizing_wrapper(backend):
-        vars(chain(layered)[0])["reset"] = partial(_reset_with_statistics_of, backend, chain(layered)[0])
+        Shadow(chain(layered)[0], "reset", partial(_reset_with_statistics_of, backend, chain(layered)[0]))
     return wrap(layered, missing_from(pipeline, layered), for_evaluation=True)
 
 

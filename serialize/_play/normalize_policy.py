@@ -56,13 +56,13 @@ class NormalizePolicy:
         self._transforms: list[Transform] = []
         for layer in filter(is_layer, members):
             transform = Normalize.of(layer) or transform_of(layer, ignore_layers)
-            if transform.replayable:
-                self._transforms += [transform] * (transform.affects_policy or isinstance(transform, Normalize))
-            else:
+            if not transform.replayable:
                 raise ValueError(
                     f"{transform} may change observations or actions, and cannot be replayed. Use the policy itself, "
                     f"on an environment that has all the layers, or pass ignore_layers=[{str(transform)!r}]."
                 )
+            if transform.affects_policy or isinstance(transform, Normalize):
+                self._transforms.append(transform)
         self._policys_actions = self.action_space
         self._flat_actions = [each.actions for each in self._transforms[::-1] if isinstance(each, Flatten)]
         self.action_space = self._flat_actions[-1].source if self._flat_actions else self.action_space

@@ -1,13 +1,13 @@
 """The settings that `load_model` is given: each is applied, or refused by its name."""
 
 import difflib
-import inspect
 from collections import deque
 from typing import Any
 
 import torch
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 
+from vecenv._code.signatures import arguments_of
 from vecenv.serialize._checkpoint.archive import Archive
 
 #: The arguments of SB3's `load` itself.
@@ -18,10 +18,7 @@ _ATTRIBUTES = {"stats_window_size": "_stats_window_size"}
 
 def check_settings(kind: type, archive: Archive, settings: dict[str, Any]) -> dict[str, Any]:
     """Return them under the names of the model's attributes."""
-    constructors = (vars(base).get("__init__") for base in kind.__mro__)
-    arguments = {
-        name for each in constructors if inspect.isfunction(each) for name in inspect.signature(each).parameters
-    }
+    arguments = arguments_of(kind)
     found = {_ATTRIBUTES.get(name, name): value for name, value in settings.items()}
     # An old archive lacks the attributes that SB3 has gained since.
     later = {"n_steps", "replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"}

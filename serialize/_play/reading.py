@@ -34,7 +34,7 @@ def read_agent(
     found = discovery.resolve(as_path(path))
     named = statistics if statistics is None or statistics is False else as_path(statistics)
     if folder := discovery.checkpoint_folder(found):
-        agent = read_checkpoint(folder, [REPLAY_BUFFER] * with_buffer, trust_code=trust_code)
+        agent = read_checkpoint(folder, [REPLAY_BUFFER] if with_buffer else [], trust_code=trust_code)
         transforms = agent.pipeline.transforms
         slots = [position for position, each in enumerate(transforms) if isinstance(each, Normalize)]
         if named is False:

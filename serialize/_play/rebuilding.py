@@ -13,11 +13,12 @@ from stable_baselines3.common.monitor import Monitor
 
 from vecenv._backends.make_vec_env import make_atari_env, make_vec_env
 from vecenv._code.modules import is_own, package_of
+from vecenv._code.signatures import defaults_of
 from vecenv._data.members import members_of
 from vecenv._engine.attributes import attributes_of, set_mujoco_field
 from vecenv._engine.calls import set_attr
 from vecenv._engine.compatibility import is_known_task, is_self_contained_wrapper
-from vecenv._engine.description import NOT_PLAIN, Description, arguments_from, defaults_of
+from vecenv._engine.description import NOT_PLAIN, Description, arguments_from
 from vecenv._engine.recipe import Recipe
 from vecenv._engine.snapshots import snapshot
 from vecenv.serialize._checkpoint.environments import find_class, import_if_allowed, wrapper_names

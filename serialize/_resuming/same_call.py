@@ -20,11 +20,12 @@ from vecenv._algorithms.classes import is_public_class
 from vecenv._backends.chain import chain
 from vecenv._choices import PROGRAM, how_to_ignore
 from vecenv._code.modules import Owner, is_own, owner_of
+from vecenv._code.signatures import arguments_of
 from vecenv._data.members import by_class_name
 from vecenv._engine.description import arguments_from
 from vecenv._files.secrets import Secrets, is_secret
 from vecenv._state.code import code_facts
-from vecenv._state.reach import Reach, arguments_of, is_name
+from vecenv._state.reach import Reach, is_name
 from vecenv.serialize._checkpoint.algorithms import name_of
 from vecenv.serialize._checkpoint.environments import description_of, wrapper_names
 from vecenv.serialize._checkpoint.spaces import space_to_json
@@ -72,7 +73,8 @@ def ways_to_spell(folder: Path) -> list[Spell]:
 
 def _settings_of(model: BaseAlgorithm, schedules: ScheduleFacts, folder: Path, salt: bytes) -> Settings:
     members = chain(model.get_env())
-    values = {name: vars(model)[name] for name in sorted(arguments_of(model) & vars(model).keys() - {*IRRELEVANT})}
+    names = arguments_of(type(model)).intersection(vars(model)).difference(IRRELEVANT)
+    values = {name: vars(model)[name] for name in sorted(names)}
     for name in values.keys() & SCHEDULES:
         if name in schedules:
             values[f"the kind of {name}"] = "your own schedule"

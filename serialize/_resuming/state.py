@@ -14,6 +14,7 @@ from vecenv._backends.backend import Backend
 from vecenv._backends.chain import chain
 from vecenv._backends.native.vec_env import NativeVecEnv
 from vecenv._choices import how_to_ignore
+from vecenv._code.signatures import arguments_of
 from vecenv._data.members import by_class_name, members_of, unique
 from vecenv._engine.restarts import KEEPING
 from vecenv._errors import warn
@@ -22,7 +23,6 @@ from vecenv._state.changes import Section
 from vecenv._state.inventory import is_listed, label_of
 from vecenv._state.keeper import KEPT, Keeper, SavedProcess
 from vecenv._state.kinds import PLAIN, count_as_own
-from vecenv._state.reach import arguments_of
 from vecenv.serialize._checkpoint.withheld import salted_digest
 from vecenv.serialize._resuming.same_call import refusal
 from vecenv.serialize._resuming.vector_envs import (
@@ -128,7 +128,7 @@ class RunState:
             f"{name}.{attribute}": salted_digest(repr(value).encode(), self._salt)
             for name, callback in self.callbacks.items()
             for attribute, value in inventory.built[name].entries.items()
-            if attribute in arguments_of(callback) and type(value) in PLAIN
+            if attribute in arguments_of(type(callback)) and type(value) in PLAIN
         }
 
     def _is_further(self, venv: sb3.VecEnv) -> bool:

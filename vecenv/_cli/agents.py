@@ -24,7 +24,8 @@ def inspect(path: str, json: bool, statistics: Statistics) -> None:
     """Describe a saved agent, without running any code in it."""
     agent = read_agent(path, None, statistics)
     pipeline = agent.pipeline
-    agent.notes += [f"It {agent.doubt}"] * bool(agent.doubt)
+    if agent.doubt:
+        agent.notes.append(f"It {agent.doubt}")
     moments: dict[str, Any] = {}
     for normalizer in pipeline.normalizers:
         moments |= {"obs_rms" if key is None else f"obs_rms.{key}": rms for key, rms in normalizer.statistics.items()}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._code.shadows import Shadow
 from vecenv._data.batches import by_key
 from vecenv._data.types import Observations
 from vecenv.wrappers._statistics.files import observation_statistics
@@ -25,7 +26,7 @@ class Drift:
         self._range = np.full(self._sums.shape, [[np.inf], [-np.inf]])
         if self._statistics:
             self._normalizer, self._normalize = normalizer, normalizer.normalize_obs
-            normalizer.normalize_obs = self._watch
+            Shadow(normalizer, "normalize_obs", self._watch)
 
     def _watch(self, batch: Observations) -> Observations:
         parts, epsilon = by_key(batch), self._normalizer.epsilon

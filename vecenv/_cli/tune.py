@@ -37,9 +37,9 @@ def _is_atari(env: Any) -> bool:
 def _native_engines(env: Any) -> list[str]:
     """Those that are installed, and have this environment."""
     if _is_atari(env):
-        return ["ale", *["envpool"] * bool(find_spec("envpool"))] * isinstance(
-            gym.spec(env).kwargs.get("frameskip"), int
-        )
+        if not isinstance(gym.spec(env).kwargs.get("frameskip"), int):
+            return []
+        return ["ale", "envpool"] if find_spec("envpool") else ["ale"]
     return ["envpool"] if find_spec("envpool") and env in import_module("envpool").list_all_envs() else []
 
 

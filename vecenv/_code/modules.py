@@ -86,9 +86,7 @@ def owner_of(code: object) -> Owner:
     module = sys.modules.get(name)
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     # A notebook gives the script no file.
-    if name == "__main__" or (
-        isinstance(file, str) and file.endswith(".py") and (package in _claimed or is_own_file(file))
-    ):
+    if name == "__main__" or _is_own_source(package, file):
         return Owner.USER
     return Owner.PYTHON if package in sys.stdlib_module_names else Owner.OTHER_LIBRARY
 
@@ -112,12 +110,12 @@ def claim(kind: type) -> bool:
 
 def is_own_spec(spec: ModuleSpec) -> bool:
     """Whether the module will be the user's, once it is imported."""
-    file = spec.origin or ""
-    return (
-        file.endswith(".py")
-        and package_of(spec.name) not in _OWNERS
-        and (package_of(spec.name) in _claimed or is_own_file(file))
-    )
+    package = package_of(spec.name)
+    return package not in _OWNERS and _is_own_source(package, spec.origin)
+
+
+def _is_own_source(package: str, file: object) -> bool:
+    return isinstance(file, str) and file.endswith(".py") and (package in _claimed or is_own_file(file))
 
 
 def is_loaded_by_path(module: ModuleType) -> bool:

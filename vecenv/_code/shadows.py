@@ -1,4 +1,4 @@
-"""The one way to stand before a method of one object for a while."""
+"""The one way to stand before a method of one object."""
 
 from collections.abc import Callable
 

@@ -27,11 +27,7 @@ def get_attr(env: gym.Env, name: str) -> object:
 
 
 def has_attr(env: gym.Env, name: str) -> bool:
-    try:
-        env.get_wrapper_attr(name)
-    except AttributeError:
-        return False
-    return True
+    return env.has_wrapper_attr(name)
 
 
 def set_attr(env: gym.Env, name: str, value: object) -> None:
@@ -64,11 +60,7 @@ def call_or_get(env: gym.Env, name: str, args: tuple[Any, ...], kwargs: dict[str
 
 
 def is_wrapped(env: gym.Env, wrapper_class: type) -> bool:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, wrapper_class):
-            return True
-        env = env.env
-    return False
+    return any(isinstance(wrapper, wrapper_class) for wrapper in members_of(env)[:-1])
 
 
 class FrozenStatistics(RunningMeanStd):

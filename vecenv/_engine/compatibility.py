@@ -10,6 +10,7 @@ import gymnasium as gym
 
 from vecenv._code.modules import is_own
 from vecenv._code.shadows import Shadow
+from vecenv._data.members import members_of
 from vecenv._engine.failures import ContractError
 
 _KNOWN_ENVS = ("gymnasium.envs.", "ale_py.")
@@ -28,13 +29,9 @@ _PORTING = (
 
 def is_packable(env: gym.Env) -> bool:
     """Whether `env` is known to keep no process-wide state and to wait on nothing."""
-    if env.render_mode == "human":
-        return False
-    while isinstance(env, gym.Wrapper):
-        if not type(env).__module__.startswith(_KNOWN_WRAPPERS):
-            return False
-        env = env.env
-    return type(env).__module__.startswith(_KNOWN_ENVS)
+    *of_wrappers, of_env = (type(member).__module__ for member in members_of(env))
+    has_known_wrappers = all(module.startswith(_KNOWN_WRAPPERS) for module in of_wrappers)
+    return env.render_mode != "human" and has_known_wrappers and of_env.startswith(_KNOWN_ENVS)
 
 
 def is_known_task(source: object) -> bool:

@@ -6,13 +6,13 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypedDict
 
 import gymnasium as gym
 import numpy as np
 
+from vecenv._code.signatures import defaults_of
 from vecenv._data.members import members_of
 from vecenv._files.secrets import is_secret
 
@@ -130,13 +130,6 @@ def description_of_env(env: gym.Env) -> Description:
             found["entry_point"] = class_name(type(env))
     found["defaults"] = _plain_defaults(type(env), found.get("arguments") or found["kwargs"])
     return found
-
-
-def defaults_of(make: Callable[..., object]) -> dict[str, object]:
-    with suppress(TypeError, ValueError):  # it has no signature
-        parameters = inspect.signature(make).parameters
-        return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
-    return {}
 
 
 def _plain_defaults(kind: type, kwargs: dict[str, Any] | None) -> list[str]:

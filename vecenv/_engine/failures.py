@@ -4,7 +4,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from vecenv._engine.pickling import dump_reply, loads
+from vecenv._engine.pickling import loads, reply_if_possible
 
 
 class ContractError(Exception):
@@ -39,9 +39,9 @@ class Failure:
             "place": self.place,
             "text": str(error),
             "traceback": "".join(traceback.format_exception(error)),
-            "whole": _try_pickle(error),
-            "classes": [_try_pickle(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)],
-            "attributes": {name: _try_pickle(value) for name, value in vars(error).items()},
+            "whole": reply_if_possible(error),
+            "classes": [reply_if_possible(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)],
+            "attributes": {name: reply_if_possible(value) for name, value in vars(error).items()},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -61,13 +61,6 @@ def _label(error: BaseException, place: str) -> None:
         error.args = (f"{error.args[0]} ({place})",)
     if place not in str(error):
         vars(error).setdefault("__notes__", []).append(f"Raised in {place}.")
-
-
-def _try_pickle(value: object) -> bytes:
-    try:
-        return dump_reply(value)
-    except Exception:
-        return b""
 
 
 def _rebuild(state: dict[str, Any]) -> BaseException:

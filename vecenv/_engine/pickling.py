@@ -8,7 +8,7 @@ from pickle import loads
 
 import cloudpickle
 
-__all__ = ["dump_command", "dump_reply", "loads"]
+__all__ = ["dump_command", "dump_reply", "loads", "reply_if_possible"]
 
 
 def _from_main(qualname: str) -> object:
@@ -42,3 +42,11 @@ def dump_reply(value: object) -> bytes:
         stream = io.BytesIO()
         _ReplyPickler(stream, 5).dump(value)
         return stream.getvalue()
+
+
+def reply_if_possible(value: object) -> bytes:
+    """Empty if it has no pickle."""
+    try:
+        return dump_reply(value)
+    except Exception:
+        return b""

@@ -1,7 +1,6 @@
 """How `make_vec_env` builds one environment. This is what a worker unpickles, so it imports no torch."""
 
 import dataclasses
-import inspect
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecenv._code.signatures import parameters_of
 from vecenv._data.members import members_of
 from vecenv._engine.compatibility import as_gymnasium, is_known_task, is_self_contained_wrapper
 from vecenv._engine.description import MADE_BY, MADE_WITH, TRAINING_ONLY, recorded_arguments
@@ -75,9 +75,8 @@ class Recipe:
                     raise  # a second try would run the constructor twice
                 return gym.make(self.env_id, **self.env_kwargs)
         kwargs = dict(self.env_kwargs)
-        with suppress(ValueError, TypeError):  # some callables have no signature
-            if "in_evaluation" in inspect.signature(self.env_id).parameters:
-                kwargs.setdefault("in_evaluation", self.in_evaluation)
+        if "in_evaluation" in parameters_of(self.env_id):
+            kwargs.setdefault("in_evaluation", self.in_evaluation)
         recorded = recorded_arguments(kwargs)
         env = as_gymnasium(self.env_id(**kwargs))
         vars(env.unwrapped)[MADE_WITH] = recorded, type(env.unwrapped) is self.env_id
@@ -99,10 +98,10 @@ class Recipe:
 
 
 def _declares_render_mode(env_id: str) -> bool:
-    with suppress(gym.error.Error, ValueError, TypeError):  # an id without its version, or no signature
+    with suppress(gym.error.Error, ValueError):  # an id without its version
         creator: Any = gym.spec(env_id.rpartition(":")[2]).entry_point
         creator = gym.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
-        return creator is not None and "render_mode" in inspect.signature(creator).parameters
+        return "render_mode" in parameters_of(creator)
     return False
 
 

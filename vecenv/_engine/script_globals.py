@@ -193,8 +193,7 @@ def pack(modules: Sequence[str], paths: Sequence[Path], fresh: ModuleFingerprint
             wanted.remove(path)
             continue
         try:
-            found = fingerprint(value)
-            if found.has_handle or found.has_unknown:
+            if not fingerprint(value).is_savable:
                 raise TypeError("it holds a file, a lock, a connection or the like")
             cloudpickle.dumps(value, 5)
         except Exception as error:
@@ -220,4 +219,7 @@ def apply(packed: bytes) -> None:
             holder = vars(holder)[entry] if isinstance(holder, types.ModuleType) else contents.read(holder)[entry]
         holders.append(holder)
     for holder, (path, present, value) in zip(holders, settings):
-        refilling.write(holder, path[-1], value) if present else refilling.delete(holder, path[-1])
+        if present:
+            refilling.write(holder, path[-1], value)
+        else:
+            refilling.delete(holder, path[-1])

@@ -13,7 +13,7 @@ from gymnasium import Space
 from vecenv._data.types import EnvFn
 from vecenv._engine import script_globals
 from vecenv._engine.failures import ContractError, Failure
-from vecenv._engine.pickling import dump_command, dump_reply, loads
+from vecenv._engine.pickling import dump_command, dump_reply, loads, reply_if_possible
 from vecenv._engine.protocol import Command, Invoke, Reply, Reset, Restart, Step
 from vecenv._engine.shard import Shard
 from vecenv._engine.snapshots import bad_info_value
@@ -164,7 +164,7 @@ class Host:
             reset_infos = {index: info for index, info in reset_infos.items() if index not in failed}
             packed = [entry for entry in packed if id(entry[0]) in kept]
             return dump_reply(
-                (values, reset_infos, failures, packed, exported if _picklable(exported) else None, records)
+                (values, reset_infos, failures, packed, exported if reply_if_possible(exported) else None, records)
             )
 
 
@@ -188,19 +188,11 @@ def _load_env_fn(pickled: bytes) -> EnvFn:
         return lambda: loads(pickled)()
 
 
-def _picklable(value: object) -> bool:
-    try:
-        dump_reply(value)
-    except Exception:
-        return False
-    return True
-
-
 def _unpicklable(command: Command, reply: Reply, error: Exception) -> list[Failure]:
     """Find which environments, and which keys, kept a reply from being pickled."""
     failures = []
     for index, value in [*zip(command.indices, reply.values), *reply.reset_infos.items()]:
-        if _picklable(value):
+        if reply_if_possible(value):
             continue
         if isinstance(command, Invoke) or not isinstance(value, dict):
             problem = ContractError(
@@ -209,6 +201,6 @@ def _unpicklable(command: Command, reply: Reply, error: Exception) -> list[Failu
                 TypeError,
             )
         else:
-            problem = bad_info_value(next((key for key in value if not _picklable(value[key])), None), error)
+            problem = bad_info_value(next((key for key in value if not reply_if_possible(value[key])), None), error)
         failures.append(Failure(index, command.moment, problem))
     return failures or [Failure(command.indices[0], f"the pickling of what {command.moment} returned", error)]

@@ -49,7 +49,10 @@ def write_durably(path: Path, content: bytes | memoryview | Callable[[BinaryIO],
     :param like: it gets the permissions of the first of these that exists.
     """
     with naming_on_failure(path), _create_like(path, like) as file:
-        content(file) if callable(content) else file.write(content)
+        if callable(content):
+            content(file)
+        else:
+            file.write(content)
         file.flush()
         try:
             os.fsync(file.fileno())

@@ -53,7 +53,10 @@ def _replace_backends_and_layers() -> None:
         )
     for name, (stock, ours) in _PAIRS.items():
         try:
-            check_class(stock) if isinstance(stock, type) else check_function(stock)
+            if isinstance(stock, type):
+                check_class(stock)
+            else:
+                check_function(stock)
         except NotStock as reason:
             PROGRAM.reports[f"{name}: SB3's own, because {reason}."] = None
             continue

@@ -1,6 +1,5 @@
 """All that some objects can get at: their attributes, their classes' code, and the globals that this code names."""
 
-import inspect
 import io
 import os
 import sys
@@ -12,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv._code.modules import Owner, is_own, loaded_classes, module_of, owner_of, package_of
+from vecenv._code.signatures import arguments_of
 from vecenv._state import contents
 from vecenv._state.entries import ITEMS, STATE, Contents, spelled
 from vecenv._state.handle_values import access_to
@@ -28,12 +28,6 @@ _STATEFUL = {"ale_py", "ctypes", "http", "socket", "sqlite3", "subprocess", "url
 _TRANSPARENT = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "gymnasium.envs.mujoco.")
 _CODE = type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType, staticmethod, classmethod, property
 _MAX_DEPTH, _MAX_ENTRIES = 4, 100
-
-
-def arguments_of(instance: object) -> set[str]:
-    """The names of the parameters of its constructors."""
-    constructors = (vars(kind).get("__init__") for kind in type(instance).__mro__)
-    return {name for each in constructors if inspect.isfunction(each) for name in inspect.signature(each).parameters}
 
 
 class Reach:
@@ -77,7 +71,7 @@ class Reach:
         families = (module_of(kind) for kind in kinds if module_of(kind).startswith("gymnasium.envs."))
         self.may_hide_state |= not all(module.startswith(_TRANSPARENT) for module in families)
         self._look_at_class(kinds[0])
-        arguments = arguments_of(member)
+        arguments = arguments_of(kinds[0])
         for entry, value in contents.read(member).items():
             self._look(name + spelled(entry), value, own, 1)
             if entry in arguments and type(value) in PLAIN:

@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 import gymnasium as gym
 
+from vecenv._data.members import members_of
+
 
 class _FrameMeter(gym.Wrapper):
     """Sits directly on the base environment, so that no skip lies beneath it but ALE's own."""
@@ -36,9 +38,7 @@ class CountFrames(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        innermost: gym.Wrapper = self
-        while isinstance(innermost.env, gym.Wrapper):
-            innermost = innermost.env
+        innermost = members_of(self)[-2]
         innermost.env = self._meter = _FrameMeter(innermost.env)
 
     def step(self, action: object) -> Any:

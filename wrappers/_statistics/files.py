@@ -14,6 +14,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from vecenv import _stock as sb3
 from vecenv._choices import PROGRAM
+from vecenv._code.modules import package_of
 from vecenv._data.batches import by_key
 from vecenv._data.types import Key
 from vecenv._files.reading import BadFileError, naming, read_bytes
@@ -37,7 +38,10 @@ MAX_STATISTICS_BYTES = 2**29
 _LIBRARIES = ("stable_baselines3", "stable_baselines", "baselines")
 
 
-def _loaded_subclass(base: type, node: Node) -> type | None:
+def _class_of(node: Node, base: type) -> type | None:
+    """`base` for a library's class of that name, or else the subclass that the running program has."""
+    if package_of(node.module) in _LIBRARIES and node.name == base.__name__:
+        return base
     return find_subclass(base, *node.class_name)
 
 
@@ -52,29 +56,18 @@ class StatisticsBuilder(Builder):
     """Allows normalizers, running statistics and spaces. Old Gym's spaces become Gymnasium's."""
 
     def build_other(self, node: Node) -> object:
-        package = node.module.partition(".")[0]
-        known = package in _LIBRARIES
         if node.args is None:
             return super().build_other(node)
-        kind: Any
-        if (
-            kind := RunningMeanStd
-            if known and node.name == "RunningMeanStd"
-            else _loaded_subclass(RunningMeanStd, node)
-        ):
+        if kind := _class_of(node, RunningMeanStd):
             statistics: Any = object.__new__(kind)
             vars(statistics).update(self.build(node.state))
             _check_statistics(statistics)
             return statistics
-        if (
-            kind := sb3.VecNormalize
-            if known and node.name == "VecNormalize"
-            else _loaded_subclass(sb3.VecNormalize, node)
-        ):
+        if kind := _class_of(node, sb3.VecNormalize):
             return SavedNormalizer(kind, {k: self.build(v) for k, v in node.state.items() if k not in NOT_SAVED})
         if node.module.startswith(("gym.spaces", "gymnasium.spaces")):
             return _space(node.name, self._without_generator(node.state))
-        if kind := _loaded_subclass(spaces.Space, node):
+        if kind := _class_of(node, spaces.Space):
             base = next(base for base in kind.__mro__ if base.__module__.startswith("gymnasium.spaces"))
             return _space(base.__name__, self._without_generator(node.state))
         return super().build_other(node)
@@ -221,7 +214,10 @@ def write_pickle(path: Path, value: object) -> None:
             parse(content)
         except ValueError as error:
             raise ValueError(f"{path} was not saved, since it would not load: {error}. Use fewer keys.") from None
-    path.write_bytes(content) if is_held(path) else replace_file(path, content)
+    if is_held(path):
+        path.write_bytes(content)
+    else:
+        replace_file(path, content)
 
 
 class _Pickler(pickle._Pickler):  # noqa: SLF001 (the one in C cannot be told how to write a class)

@@ -152,7 +152,10 @@ def parse(data: bytes | mmap.mmap, max_operations: int = MAX_OPERATIONS) -> Any:
                 if stack[-1].name == "NumpyArrayWrapper":
                     stack[-1].elements = [_read_joblib_array(state, stream)]
             elif op in ("POP", "POP_MARK"):
-                stack.pop() if op == "POP" else pop_marked()
+                if op == "POP":
+                    stack.pop()
+                else:
+                    pop_marked()
             else:
                 raise ValueError(f"it uses the pickle operation {op}, which saved models and statistics do not")
     except (LookupError, TypeError, AttributeError, OverflowError, DeprecationWarning) as error:

@@ -101,7 +101,8 @@ class Normalize(Transform):
             return ["normalized keys"]
         found = [name for name in ("clip_obs", "epsilon") if not np.array_equal(self.state[name], other.state[name])]
         for name, word in (("mean", "means"), ("var", "variances")):
-            found += [word] * any(not np.array_equal(getattr(ours[k], name), getattr(theirs[k], name)) for k in ours)
+            if not all(np.array_equal(getattr(ours[key], name), getattr(theirs[key], name)) for key in ours):
+                found.append(word)
         return found
 
     @property

@@ -86,7 +86,7 @@ class FrameStack(Transform):
             np.zeros((self.n_offset, n_rows, *parts[key].shape), parts[key].dtype)
             for key in by_key(self.channels_order)
         ]
-        return rings + [np.zeros((1, n_rows), np.int64)] * (self.n_offset > 1)
+        return [*rings, np.zeros((1, n_rows), np.int64)] if self.n_offset > 1 else rings
 
     def step(
         self,

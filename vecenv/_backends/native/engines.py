@@ -1,6 +1,5 @@
 """What differs between the engines: how they are seeded, stepped and reset, and how their infos are laid out."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from vecenv._backends.gymnasium_vector_env import GymnasiumVectorEnv
+from vecenv._code.modules import is_instance
 from vecenv._data.batches import copy_of, put, take
 from vecenv._data.types import Actions, EnvIds, Info, Observations
 
@@ -87,11 +87,8 @@ class Engine:
 
     def _reset_some(self, ended: np.ndarray) -> tuple[Observations, dict[str, Any]]:
         """Gymnasium's `RecordEpisodeStatistics` would forget the episodes of the others too."""
-        envs, kept = self.envs, []
-        while isinstance(envs, vector.VectorWrapper):
-            if isinstance(envs, RecordEpisodeStatistics):
-                kept += [(envs, name, getattr(envs, name).copy()) for name in _RUNNING_TOTALS]
-            envs = envs.env
+        recorders = [each for each in wrappers_of(self.envs) if isinstance(each, RecordEpisodeStatistics)]
+        kept = [(each, name, getattr(each, name).copy()) for each in recorders for name in _RUNNING_TOTALS]
         result = self.envs.reset(options={"reset_mask": ended.copy()})
         for wrapper, name, totals in kept:
             getattr(wrapper, name)[~ended] = totals[~ended]
@@ -102,17 +99,14 @@ class Engine:
         return n_steps
 
     def _check_partial_reset(self) -> None:
-        envs = self.envs
-        while isinstance(envs, vector.VectorWrapper):
-            if not all(
-                any(getattr(type(envs), n) is getattr(kind, n) for kind in _STATELESS) for n in ("step", "reset")
-            ):
+        envs = self.envs.unwrapped
+        for kind in map(type, wrappers_of(self.envs)):
+            if not all(any(getattr(kind, n) is getattr(base, n) for base in _STATELESS) for n in ("step", "reset")):
                 raise ValueError(
-                    f"{type(envs).__name__} expects environments to reset one step late, which would give SB3 a "
+                    f"{kind.__name__} expects environments to reset one step late, which would give SB3 a "
                     "transition that never happened. Leave it out: NativeVecEnv records episodes, and VecNormalize "
                     "normalizes. Or create the environments with autoreset_mode=AutoresetMode.SAME_STEP."
                 )
-            envs = envs.env
         if not (isinstance(envs, vector.SyncVectorEnv | vector.AsyncVectorEnv | GymnasiumVectorEnv) or is_ale(envs)):
             raise ValueError(
                 f"{type(envs).__name__} resets one step late and is not known to reset some environments alone, so "
@@ -122,8 +116,8 @@ class Engine:
 
     def reset(self, seeds: Sequence[int | None], options: dict[str, Any] | None) -> tuple[Observations, list[Info]]:
         takes_list = isinstance(self.envs.unwrapped, vector.SyncVectorEnv | vector.AsyncVectorEnv | GymnasiumVectorEnv)
-        seed = list(seeds) if takes_list else None if seeds[0] is None else int(seeds[0]) % 2**30
-        observations, infos = self.envs.reset(seed=seed, options=options)
+        first = None if seeds[0] is None else int(seeds[0]) % 2**30
+        observations, infos = self.envs.reset(seed=list(seeds) if takes_list else first, options=options)
         return copy_of(observations), split_infos(infos, len(seeds))
 
     def send(self, actions: Actions, env_ids: EnvIds | None) -> None:
@@ -235,12 +229,17 @@ def _with_true_bounds(space: spaces.Space) -> spaces.Space:
     return space
 
 
+def wrappers_of(envs: Any) -> list[Any]:
+    """Those around a Gymnasium vector environment, outermost first."""
+    return [envs, *wrappers_of(envs.env)] if isinstance(envs, vector.VectorWrapper) else []
+
+
 def is_ale(envs: object) -> bool:
-    return isinstance(envs, getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", ()))
+    return is_instance(envs, "ale_py.vector_env.AtariVectorEnv")
 
 
 def is_pool(envs: object) -> bool:
-    return isinstance(envs, getattr(sys.modules.get("envpool.python.envpool"), "EnvPoolMixin", ()))
+    return is_instance(envs, "envpool.python.envpool.EnvPoolMixin")
 
 
 def engine_for(envs: Any) -> Engine:
@@ -249,4 +248,6 @@ def engine_for(envs: Any) -> Engine:
         raise TypeError(f"NativeVecEnv takes a gymnasium.vector.VectorEnv, not a {type(envs).__name__}. {remedy}")
     if is_ale(base := envs.unwrapped) and vars(base)["batch_size"] != base.num_envs:
         raise ValueError("This AtariVectorEnv cannot step all of its environments at once. Make it without batch_size.")
-    return PoolEngine(envs) if is_pool(envs) else AleEngine(envs) if is_ale(envs) else Engine(envs)
+    if is_pool(envs):
+        return PoolEngine(envs)
+    return AleEngine(envs) if is_ale(envs) else Engine(envs)

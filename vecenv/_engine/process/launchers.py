@@ -26,9 +26,8 @@ from vecenv._engine.process.serve import serve
 from vecenv._engine.process.template import MESSAGE, RUNNING, run_template
 from vecenv._engine.worker import GRACE_SECONDS
 from vecenv._errors import WorkerDiedError
-from vecenv._platform import LINUX
+from vecenv._platform import LINUX, THREAD_VARIABLES
 
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _BOOT = (
     "import sys, signal; signal.signal(signal.SIGINT, lambda *_: None); sys.path[:] = sys.argv[1:]; "
     "from vecenv._engine.process.launchers import boot; boot()"
@@ -37,7 +36,7 @@ _TEMPLATE_SECONDS = 120.0
 
 
 def _thread_limits() -> dict[str, str]:
-    return {} if any(name in os.environ for name in _THREAD_LIMITS) else dict.fromkeys(_THREAD_LIMITS, "1")
+    return {} if any(name in os.environ for name in THREAD_VARIABLES) else dict.fromkeys(THREAD_VARIABLES, "1")
 
 
 def boot() -> NoReturn:

@@ -120,16 +120,18 @@ class ProcessTransport(Transport):
             return
         cores = os.sched_getaffinity(0)
         taken = self._load.read(worker.process.pid or 0 for worker in self.workers)
-        if (
-            shared := len(cores) - taken < min(len(self.workers) + 1, len(cores)) - _CORES_TO_SPARE
-        ) == self._cores_are_shared:
+        shared = len(cores) - taken < min(len(self.workers) + 1, len(cores)) - _CORES_TO_SPARE
+        if shared == self._cores_are_shared:
             return
         self._cores_are_shared, pool.flags = shared, pool.flags & ~MAY_SPIN
         pool.pinning, pool.spin, pool.polite = (
             (None, 0.0, True) if shared else (self._pinning, self._spin, self._polite)
         )
         if self._pinning:
-            self._pinning.release(cores) if shared else self._pinning.apply_all()
+            if shared:
+                self._pinning.release(cores)
+            else:
+                self._pinning.apply_all()
 
     def _share_actions(self, workers: Sequence[ProcessWorker], actions: Actions) -> np.ndarray | None:
         """Lay out the shared memory for actions like these, if they are plain numbers and fit."""

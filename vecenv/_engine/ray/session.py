@@ -45,7 +45,10 @@ def loopback_only() -> Iterator[None]:
 
 
 def _restore(name: str, value: str | None) -> None:
-    os.environ.pop(name) if value is None else os.environ.update({name: value})
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
 
 
 class RaySession:

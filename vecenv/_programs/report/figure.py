@@ -76,7 +76,7 @@ def _picture(report: Report, kind: str) -> bytes:
         name: {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _DASHES[number // 5 % len(_DASHES)]}
         for number, name in enumerate(dict.fromkeys(names))
     }
-    n_columns = 1 if len(panels) == 1 else 2 if len(panels) in (2, 4) else min(max(len(places), 3), 4)
+    n_columns = {1: 1, 2: 2, 4: 2}.get(len(panels), min(max(len(places), 3), 4))
     n_rows, width = -(-len(panels) // n_columns), 5.5 if n_columns == 1 else 1 + 3 * n_columns
     in_a_row = max(int(width * 12 // (max(map(len, names)) + 14)), 1)
     height = (3.3 if n_columns == 1 else 2.6) * n_rows + 0.2 * -(-len(styles) // in_a_row) + 0.2

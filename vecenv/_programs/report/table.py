@@ -54,9 +54,8 @@ class Table:
         for group in self.groups:
             self.rows.append(self._row_of(group))
         if any(row.difference is not None for row in self.rows):
-            self.notes.append(
-                f"Differences are from the first group{' on the same environment' * self._has_many_environments}."
-            )
+            where = " on the same environment" if self._has_many_environments else ""
+            self.notes.append(f"Differences are from the first group{where}.")
 
     def _has_a_row(self, group: Group) -> bool:
         return any(run.record is not None or run.error or self.metric in run.curves for run in group.runs)
@@ -96,7 +95,7 @@ class Table:
     def cells(self) -> list[list[str]]:
         """The headings, and then a row for each group."""
         largest = max([abs(row.mean) for row in self.rows if row.mean] or [1])
-        decimals = min(max(3 - math.floor(math.log10(largest)), 2 * self._has_many_environments), 8)
+        decimals = min(max(3 - math.floor(math.log10(largest)), 2 if self._has_many_environments else 0), 8)
 
         def number(value: float | None, sign: str = "") -> str:
             return "" if value is None else f"{value:{sign},.{decimals}f}"

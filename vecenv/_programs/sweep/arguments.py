@@ -10,11 +10,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from vecenv._algorithms.methods import BoundMethod, put_before
 from vecenv._algorithms.table import ALGORITHMS
 from vecenv._code.modules import Owner, owner_of
+from vecenv._code.signatures import arguments_of
 from vecenv._engine.restarts import seed_for_life
 from vecenv._programs.sweep.records import Assignment
 from vecenv._programs.sweep.settings import value_of
 from vecenv._programs.wrapping import algorithm_classes, before_outermost_call
-from vecenv._state.reach import arguments_of
 
 
 @dataclass
@@ -134,7 +134,7 @@ class Arguments:
         """`load` has just written the archive's settings over the constructor's."""
         if self._is_loading:
             replaced = self._models[model] = _Replaced()
-            for name in (name for name in self._names if name in arguments_of(model) and name in vars(model)):
+            for name in arguments_of(type(model)).intersection(self._names, vars(model)):
                 if name == "seed" and model.seed in self._seeds.values():  # this run has saved it
                     replaced.of_script[name] = model.seed
                 else:

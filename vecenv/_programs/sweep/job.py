@@ -12,12 +12,12 @@ from pathlib import Path
 import filelock
 
 from vecenv._files.secrets import Secrets
+from vecenv._platform import THREAD_VARIABLES
 from vecenv._programs.installing import environment_with, resume_choices
 from vecenv._programs.sweep import records
 from vecenv._programs.sweep.claim import Claim
 from vecenv._programs.sweep.project import Project, keep_what_was_written
 
-_THREAD_VARIABLES = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
 _TERMINATED = 128 + signal.SIGTERM, -signal.SIGTERM
 
 
@@ -55,8 +55,9 @@ class Job:
             return True
 
     def start(self, project: Project, fused: bool, n_threads: int, ignore: Sequence[str]) -> None:
-        is_retried = self.record.get("state") == "failed"
-        for name in (records.STATUS, records.STOP, *[records.ACCESSES] * is_retried):
+        if self.record.get("state") == "failed":
+            (self.folder / records.ACCESSES).unlink(missing_ok=True)
+        for name in (records.STATUS, records.STOP):
             (self.folder / name).unlink(missing_ok=True)
         records.write(self.folder / records.RUN, {"state": "unfinished"})
         work = project.lay_out(self.folder)
@@ -64,7 +65,7 @@ class Job:
         variables = {"MPLBACKEND": "Agg", **os.environ, "PYTHONUNBUFFERED": "1", "PWD": str(work)}
         if path := variables.get("PYTHONPATH"):
             variables["PYTHONPATH"] = os.pathsep.join(map(project.name_for_a_run, path.split(os.pathsep)))
-        variables |= dict.fromkeys(_THREAD_VARIABLES, str(n_threads))
+        variables |= dict.fromkeys(THREAD_VARIABLES, str(n_threads))
         variables |= environment_with(choices | resume_choices(self.folder, ignore), variables)
         command = [sys.executable, *map(project.name_for_a_run, self._program)]
         with (self.folder / records.OUTPUT).open("ab") as output:

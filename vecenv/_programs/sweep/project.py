@@ -123,4 +123,7 @@ def _move(source: Path, target: Path) -> None:
 def _remove_read_only(_: object, path: str, __: object) -> None:
     for each in (os.path.dirname(path), path):
         os.chmod(each, stat.S_IRWXU)
-    shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+    if os.path.isdir(path):
+        shutil.rmtree(path)
+    else:
+        os.remove(path)

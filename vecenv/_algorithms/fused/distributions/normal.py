@@ -35,7 +35,10 @@ class Noise:
         if self._array.shape != shape:
             self._array = np.empty(shape, f32)
             self._tensor = torch.from_numpy(self._array)
-        self._tensor.normal_() if std == 1 else self._tensor.normal_(0, std)
+        if std == 1:
+            self._tensor.normal_()
+        else:
+            self._tensor.normal_(0, std)
         return self._array
 
 

@@ -73,10 +73,7 @@ def forward(
             of_bias = address(bias) if bias_start >= 0 else 0
             multiply(address(x), n_in, address(weight), address(y), count, n_out, n_in, how, of_bias, 0)
             code = NONE if code == RELU else code
-        slopes, size = (
-            _rows(work, table, n_rows, 1, layer, first, last),
-            BLOCK * n_out,
-        )  # so any piece rounds them alike
+        slopes, size = _rows(work, table, n_rows, 1, layer, first, last), BLOCK * n_out
         # In the same blocks for any piece, since a loop's last numbers may be rounded otherwise.
         for begin in range(0, len(flat) if code != NONE else 0, size):
             activate(code, setting, flat[begin : begin + size], slopes[begin : begin + size])
