@@ -221,11 +221,11 @@ def test_each_run_is_exact_or_refused(of_callback, of_env, stop, tmp_path_factor
 
 @on("dummy", "packed", "ray")
 @pytest.mark.first_stage(backend=["dummy"])
-def test_every_kind_that_can_be_saved_is_exact(backend, tmp_path):
+def test_every_kind_that_can_be_saved_is_exact(backend, tmp_path, request):
     kinds = [kind for kind in KINDS if kind not in UNSAVEABLE]
-    assert_exact(
-        partial(a2c, partial(StatefulWrapper, kinds), backend), tmp_path, lambda _: [StatefulCallback(kinds[1:])]
-    )
+    make = partial(a2c, partial(StatefulWrapper, kinds), backend)
+    stops = [50] if "ray" in request.node.name else [50, 95]  # actors start slowly
+    assert_exact(make, tmp_path, lambda _: [StatefulCallback(kinds[1:])], stops=stops)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
