@@ -119,9 +119,9 @@ def test_hydras_configuration_counts_as_a_dict(tmp_path):
         )
         return vecenv.A2C("MlpPolicy", "CartPole-v1", lambda left: left * config.rate, seed=0)
 
-    resumable_learn(model(steps=5), 5, tmp_path / "saved")
+    resumable_learn(model(steps=10), 10, tmp_path / "saved")
     assert SECRET.encode() not in stored_in(tmp_path)
     assert load_model(tmp_path / "saved", model().env, trust_code=True).lr_schedule(0.5) == 0.25
-    resumable_learn(model(steps=10), 10, tmp_path / "saved")
-    with pytest.raises(ValueError, match="was 0.5 and is now 0.25"):
-        resumable_learn(model(rate=0.25), 10, tmp_path / "saved")
+    resumable_learn(model(steps=20), 20, tmp_path / "saved")
+    with pytest.raises(ValueError, match="gave 0.25 where it now gives 0.125"):
+        resumable_learn(model(rate=0.25), 20, tmp_path / "saved")
