@@ -13,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
+from torch.optim import Optimizer
 
 from vecenv._state.facts import Fact, SavedFacts, differences, saved_facts
 from vecenv._state.tasks import TaskAnalysis, task_fingerprinter
@@ -43,7 +44,13 @@ def own_schedules(model: BaseAlgorithm) -> ScheduleFacts:
         name: TaskAnalysis({"model": SimpleNamespace(**{name: vars(model)[name]})}, is_another_part, fingerprint)
         for name in vars(model).keys() & SCHEDULES
     }
-    return {name: task.facts for name, task in tasks.items() if task.functions}
+    facts = {name: task.facts for name, task in tasks.items() if task.functions}
+    if "learning_rate" in facts:
+        # SB3 built the optimizers with the first value. It shows a change that is out of reach, as in `os.environ`.
+        optimizers = (getattr(part, "optimizer", None) for part in model.policy.modules())
+        rates = [each.defaults.get("lr") for each in optimizers if isinstance(each, Optimizer)]
+        facts["learning_rate"]["its first value"] = Fact((fingerprint(rates).digest,), own=False)
+    return facts
 
 
 class ScheduleValues:

@@ -1,5 +1,6 @@
 """A run goes on only with its own code and data, leaves other runs' rows alone, and writes no secret."""
 
+import os
 import shutil
 import sys
 from functools import partial
@@ -121,6 +122,22 @@ def test_a_schedule_is_called_as_often_as_by_learn_and_still_compared(tmp_path):
     (other := Decaying()).rate = 0.5
     with pytest.raises(ValueError, match=r"learning_rate gave 0.00\d+ where it now gives 0.405.*learning_rate.rate"):
         resumable_learn(make(other), 60, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["A2C", "SAC"])
+def test_a_learning_rate_from_outside_the_script_is_compared_too(kind, tmp_path, monkeypatch):
+    def train(rate, total):
+        monkeypatch.setenv("RATE", rate)
+        options = {"learning_starts": 4, "batch_size": 4} if kind == "SAC" else {}
+        model = getattr(vecenv, kind)(
+            "MlpPolicy", "Pendulum-v1", lambda left: left * float(os.environ["RATE"]), seed=0, **options
+        )
+        return resumable_learn(model, total, tmp_path)
+
+    train("0.01", 10)
+    with pytest.raises(ValueError, match="learning_rate gave 0.005 where it now gives 0.01,"):
+        train("0.02", 20)
+    assert train("1e-2", 20).num_timesteps == 20
 
 
 @pytest.mark.parametrize(
