@@ -134,7 +134,7 @@ def import_if_allowed(module: str, trust_code: bool) -> None:
         if package not in ("ale_py", "sb3_contrib"):
             return
         module = package
-    if package != "__main__" and (trust_code or "__main__" not in module):
+    if module and package != "__main__" and (trust_code or "__main__" not in module):
         with suppress(ImportError):
             importlib.import_module(current_module(module))
 

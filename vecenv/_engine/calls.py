@@ -27,7 +27,12 @@ def get_attr(env: gym.Env, name: str) -> object:
 
 
 def has_attr(env: gym.Env, name: str) -> bool:
-    return env.has_wrapper_attr(name)
+    """As in SB3, it agrees with `get_attr`. `has_wrapper_attr` would miss a wrapper's own `get_wrapper_attr`."""
+    try:
+        get_attr(env, name)
+    except AttributeError:
+        return False
+    return True
 
 
 def set_attr(env: gym.Env, name: str, value: object) -> None:

@@ -7,9 +7,14 @@ from typing import Any
 
 
 def append_row(path: Path, *row: object) -> None:
-    """A full disk must not end the program, so the row is then left out."""
-    with suppress(OSError), open(path, "ab", buffering=0) as file:
+    with open(path, "ab") as file:
         file.write(f"\n{json.dumps(row)}".encode())
+
+
+def append_row_if_possible(path: Path, *row: object) -> None:
+    """For a row that can be missed, where a full disk must not end the program."""
+    with suppress(OSError):
+        append_row(path, *row)
 
 
 def rows_in(content: bytes) -> list[list[Any]]:

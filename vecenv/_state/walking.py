@@ -34,11 +34,11 @@ class Walk:
     def __init__(self, first: tuple[type, ...] = ()) -> None:
         self._first, self._waiting = first, deque[tuple[str, Any, Any]]()
         #: By `id`. It holds the objects, so that no other gets the same one.
-        self.seen: dict[int, object] = {}
+        self._seen: dict[int, object] = {}
 
     def add(self, path: str, value: object, holder: object = None) -> None:
-        if id(value) not in self.seen:
-            self.seen[id(value)] = value
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
             place = 0 if issubclass(type(value), self._first) else len(self._waiting)
             self._waiting.insert(place, (path, value, holder))
 

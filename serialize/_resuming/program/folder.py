@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from vecenv._files.rows import append_row, read_rows
+from vecenv._files.rows import append_row_if_possible, read_rows
 from vecenv._files.writing import remove, replace_file
 from vecenv._state.generators import global_generators, set_global_generators
 from vecenv.serialize._checkpoint import folder as files
@@ -60,7 +60,7 @@ class ProgramFolder:
 
     def note_origin(self, model: BaseAlgorithm, call: int) -> None:
         """The model is being saved. One that is loaded from that file goes on with this call."""
-        append_row(self.calls / "origins.jsonl", key_of(model), call)
+        append_row_if_possible(self.calls / "origins.jsonl", key_of(model), call)
 
     def origin_of(self, model: BaseAlgorithm) -> int | None:
         origins = dict(read_rows(self.calls / "origins.jsonl"))

@@ -119,6 +119,16 @@ def test_a_space_of_no_fixed_size_is_pickled(backend):
         assert_same({key: batch[key][1] for key in wanted}, wanted)
 
 
+def test_has_attr_agrees_with_sb3_on_a_wrapper_that_looks_up_its_own_attributes():
+    class Configured(gym.Wrapper):
+        def get_wrapper_attr(self, name):
+            return 3 if name == "level" else super().get_wrapper_attr(name)
+
+    for kind in (sb3.DummyVecEnv, vecenv.DummyVecEnv):
+        venv = kind([lambda: Configured(Counter())])
+        assert (venv.get_attr("level"), venv.has_attr("level"), venv.has_attr("nope")) == ([3], True, False)
+
+
 @pytest.mark.quick
 def test_attributes_and_methods(backend):
     venv = backend([Counter, lambda: envs.Jittery(Counter()), Counter])

@@ -18,8 +18,11 @@ from tests.conftest import posix_only
 from tests.oracle import assert_same, weights_of
 from tests.vecenv.programs.test_run import ONE_THREAD
 from vecenv._cli import main
+from vecenv._files.file_events import Use
 from vecenv._programs.sweep import claim
 from vecenv._programs.sweep import project as copies
+from vecenv._programs.sweep.accesses import Recorder
+from vecenv._programs.sweep.records import ACCESSES, Assignment
 from vecenv._programs.sweep.settings import combinations, folder_name, value_of
 from vecenv.serialize import load_model
 
@@ -386,3 +389,10 @@ def test_one_machine_has_a_run_even_if_locks_are_local(tmp_path, monkeypatch):
     assert on("b").take() and not on("a").take()
     monkeypatch.setattr(claim, "LASTS_SECONDS", 0)
     assert on("a").take()
+
+
+def test_a_run_fails_if_it_cannot_record_what_it_writes(tmp_path):
+    (tmp_path / "run" / ACCESSES).mkdir(parents=True)
+    recorder = Recorder(Assignment(str(tmp_path / "run"), str(tmp_path / "project"), [], [], 0, {}, 1, os.getpid()))
+    with pytest.raises(OSError, match=ACCESSES):
+        recorder._notice(str(tmp_path / "results.csv"), Use.EMPTY)

@@ -4,7 +4,7 @@ import os
 from enum import Enum
 from pathlib import Path
 
-from vecenv._files.rows import append_row, read_rows
+from vecenv._files.rows import append_row_if_possible, read_rows
 from vecenv._state.outputs.ledger import Ledger
 
 
@@ -19,7 +19,7 @@ class Event(str, Enum):
 
 def count(ledger: Ledger, event: Event, name: str = "", start: int | None = None, size: int = 0) -> None:
     """:param start: where the bytes begin. None if the file is about to be created."""
-    append_row(ledger.folder / f"{ledger.epoch}.counts", event, name, start, size)
+    append_row_if_possible(ledger.folder / f"{ledger.epoch}.counts", event, name, start, size)
 
 
 def take_counts(ledger: Ledger, epochs: range) -> list[list]:

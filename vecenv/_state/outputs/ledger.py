@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vecenv._files.file_events import is_within
-from vecenv._files.rows import append_row, rows_in
+from vecenv._files.rows import append_row_if_possible, rows_in
 
 #: A file's size and the time of its last change. None if there is no such file.
 Stamp = list[int] | None
@@ -45,7 +45,7 @@ class Ledger:
         return [(status := os.stat(path)).st_size, status.st_mtime_ns]
 
     def add(self, event: str, *facts: object) -> None:
-        append_row(self.folder / "ledger.jsonl", event, *facts)
+        append_row_if_possible(self.folder / "ledger.jsonl", event, *facts)
         self.update()
 
     def update(self) -> None:
